@@ -1,0 +1,23 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that CI tests. Any from 2.11 works: make test TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: train test lint
+
+train: $(VENV)/.installed
+	$(BIN)/python train.py precision=fp8 strategy=fsdp $(ARGS)
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[dev]"
+	touch $@

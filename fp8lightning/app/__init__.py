@@ -1,0 +1,1 @@
+"""The training program: Hydra, Hugging Face models, data, W&B and export."""

@@ -1,0 +1,1 @@
+"""Choosing layers, converting them for a back end, and reporting what was done."""

@@ -1,0 +1,1 @@
+"""Operations, each as a PyTorch definition here and a Triton kernel in `kernels`."""

@@ -1,0 +1,1 @@
+"""Triton kernels. Only imported once a tensor is on a GPU."""

@@ -1,0 +1,18 @@
+import os
+
+# Two test workers share two cores; subprocesses inherit this.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    has_fp8_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+    if item.get_closest_marker("gpu") and not has_fp8_gpu:
+        pytest.skip("needs a GPU with FP8 matmuls")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
