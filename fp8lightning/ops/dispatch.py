@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+_KERNEL_DEVICES = {"cuda"}
 _checked: set[Hashable] = set()
 
 
@@ -18,7 +19,7 @@ class KernelMismatchError(RuntimeError):
 
 def runs_kernels(tensor: Tensor) -> bool:
     """Whether ops on this tensor run their kernels rather than their definitions."""
-    return tensor.is_cuda
+    return tensor.device.type in _KERNEL_DEVICES
 
 
 def check_once(variant: Hashable, check: Callable[[], None]) -> None:
