@@ -1,0 +1,84 @@
+"""Launching the Adam kernel, after each variant of it has matched the definition on a small weight."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fp8lightning.ops import adam_format as fmt
+from fp8lightning.ops.adam import AdamSettings, adam_definition, read_moments
+from fp8lightning.ops.dispatch import check_once
+from fp8lightning.ops.kernels.adam import adam_kernel, row_width
+
+_ROWS = 19  # more than one program, and a last one that is not full
+
+
+def checked_kernel(
+    weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], step: Tensor, s: AdamSettings, first_index: int
+) -> None:
+    width = row_width(weight, state)
+    # A small width that Triton specializes in the same way.
+    width = 1 if width == 1 else 256 if width % fmt.BLOCK == 0 else 208 if width % 16 == 0 else 201
+    tensors = {"weight": weight, "grad": grad, **state}
+    layout = [(key, tensor.dtype, tensor.data_ptr() % 16 == 0) for key, tensor in tensors.items()]
+    variant = ("adam", width, bool(s.l2_penalty), *layout)
+    with torch.cuda.device_of(weight):
+        check_once(variant, lambda: _check(tensors, width, bool(s.l2_penalty)))
+        adam_kernel(weight, grad, state, step, s, first_index)
+
+
+def assert_same_update(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], lr: float) -> None:
+    """Compare a "weight" and its state after one update. Last bits differ, and tip a few roundings."""
+    weights = [
+        fmt.join_weight(side["weight"], side["low_bits"]) if "low_bits" in side else side["weight"]
+        for side in (actual, expected)
+    ]
+    torch.testing.assert_close(*weights, rtol=2**-14, atol=lr * 1e-3, equal_nan=True)
+    (momentum, rms), (right_momentum, right_rms) = read_moments(actual), read_moments(expected)
+    if "scales" in expected:
+        one_code = 0.07 * right_momentum.nan_to_num(0.0).abs().max().item()
+        torch.testing.assert_close(momentum, right_momentum, rtol=0, atol=one_code, equal_nan=True)
+        torch.testing.assert_close(rms, right_rms, rtol=0.3, atol=fmt.TINY, equal_nan=True)
+    outputs = {"momentum": (momentum, right_momentum), "rms": (rms, right_rms), "weight": weights}
+    for key, (ours, right) in outputs.items():
+        close = torch.isclose(ours, right, rtol=1e-5 if key == "weight" else 1e-3, atol=0, equal_nan=True)
+        if (wrong := int((~close).sum())) > 1 + 0.02 * close.numel():
+            raise AssertionError(f"{wrong} of {close.numel()} entries of {key} differ")
+    if "peak_rms" in expected:
+        peaks = actual["peak_rms"], expected["peak_rms"]
+        torch.testing.assert_close(*peaks, rtol=2**-7, atol=fmt.TINY, equal_nan=True)
+
+
+def _check(like: Mapping[str, Tensor], width: int, l2_penalty: bool) -> None:
+    generator = torch.Generator().manual_seed(0)
+    rows = _ROWS if "scales" in like or width > 1 else 1
+    shapes = dict.fromkeys(like, (rows, width)) | {"scales": (rows, -(-width // fmt.BLOCK), 3)}
+    expected = {key: torch.zeros(shapes[key], dtype=like[key].dtype, device="cpu") for key in like}
+
+    def randn() -> Tensor:
+        return torch.randn(rows, width, generator=generator, dtype=torch.float32, device="cpu")
+
+    def update(function: object, tensors: Mapping[str, Tensor], step: int, skip: int) -> None:
+        device = tensors["weight"].device
+        count, *scalars = (
+            torch.tensor(x, dtype=torch.float32, device=device) for x in (step, 0.01, -0.5, skip)
+        )
+        settings = AdamSettings(*scalars, 0.9, 0.99, 1e-6, 1e-3 * l2_penalty, 0.1)  # type: ignore[call-arg]
+        state = {key: value for key, value in tensors.items() if key not in ("weight", "grad")}
+        function(tensors["weight"], tensors["grad"], state, count, settings, 2**31 + 5)  # type: ignore[operator]
+
+    expected["weight"].copy_(randn())
+    sizes = randn().mul(2).exp() * (randn() > -1.5)
+    for step, skip in ((1, 0), (2, 1), (40, 0)):
+        expected["grad"].copy_(randn() * sizes)
+        if step > 2 and width > 1:
+            expected["grad"][0, 3], expected["grad"][-1, -1] = torch.inf, torch.nan
+        actual = {key: _aligned_like(like[key], value) for key, value in expected.items()}
+        update(adam_kernel, actual, step, skip)
+        update(adam_definition, expected, step, skip)
+        assert_same_update({key: value.cpu() for key, value in actual.items()}, expected, lr=0.01)
+
+
+def _aligned_like(like: Tensor, values: Tensor) -> Tensor:
+    offset = int(like.data_ptr() % 16 != 0)
+    return like.new_empty(values.numel() + offset)[offset:].view(values.shape).copy_(values)

@@ -1,0 +1,169 @@
+"""FP8Adam and FP8AdamW: torch's optimizers, on FP8 state."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fp8lightning.ops.adam import AdamSettings, adam_update
+from fp8lightning.optim import shards
+from fp8lightning.optim.offload import Streamer
+from fp8lightning.optim.state import STATE_VERSION, build_state, is_current
+
+VERSION_KEY = "fp8_state_version"
+
+
+class FP8Adam(torch.optim.Adam):
+    """`torch.optim.Adam` with both moments in about 2.1 bytes a parameter, and the same arguments.
+
+    A bf16 or fp16 weight gets 8 more bits here, so it needs no fp32 copy. With `offload`, the state lives
+    on the host. Three optional attributes are read in each step, after the closure has run:
+
+    - `grad_scale`: a scalar tensor by which the gradients are divided.
+    - `found_inf`: a scalar tensor; if it is not zero, weights, state and step counts stay as they are.
+    - `gradients`: parameter -> gradient, used in place of `.grad` for the parameters in it.
+    """
+
+    _step_supports_amp_scaling = True
+    offload = False
+    gradients: Mapping[Tensor, Tensor] | None = None
+
+    def __init__(self, params: ParamsT, *args: Any, offload: bool = False, **kwargs: Any) -> None:
+        if kwargs.get("differentiable"):
+            raise ValueError("FP8 state cannot be differentiated: use torch.optim.Adam or AdamW for that.")
+        super().__init__(params, *args, **kwargs)
+        self.offload = offload
+        self._adopt_state({})
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            by_device = defaultdict(list)
+            for param in group["params"]:
+                grad = self.gradients.get(param, param.grad) if self.gradients else param.grad
+                if grad is not None:
+                    by_device[shards.local(param).device].append((param, _local_gradient(grad, param)))
+            for device, pairs in by_device.items():
+                self._step_on(device, group, pairs)
+        return loss
+
+    def init_state(self) -> None:
+        """Create the state of every trainable parameter, as before its first step."""
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.requires_grad:
+                    self._state_of(param, group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what FP8Adam or `torch.optim.Adam` saved. Whole tensors are cut to this rank's shard."""
+        states: dict[Tensor, Any] = {}
+
+        # torch would cast the codes to the weight's dtype, so the state goes round it, between the
+        # user's hooks.
+        def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            states.update(self._build_saved_states(saved))
+            return {**saved, "state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self._adopt_state(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "offload": self.offload}
+
+    def _build_saved_states(self, saved: dict[str, Any]) -> dict[Tensor, Any]:
+        states = {}
+        # torch reports groups that do not match, right after this.
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
+            if (version := saved_group.get(VERSION_KEY, STATE_VERSION)) != STATE_VERSION:
+                raise ValueError(
+                    f"This optimizer state has format version {version}, and this fp8lightning reads version "
+                    f"{STATE_VERSION}. Install the release that saved it, or load only the weights."
+                )
+            amsgrad = saved_group.get("amsgrad", False)
+            for param, key in zip(group["params"], saved_group["params"], strict=False):
+                if state := saved["state"].get(key):
+                    states[param] = build_state(param, amsgrad, self.offload, state)
+        return states
+
+    def _adopt_state(self, states: dict[Tensor, Any]) -> None:
+        self.state.update(states)
+        for settings in (self.defaults, *self.param_groups):
+            settings[VERSION_KEY] = STATE_VERSION
+
+    def _state_of(self, param: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        state, amsgrad = self.state[param], bool(group["amsgrad"])
+        if not is_current(state, shards.local(param), amsgrad, self.offload):
+            state = self.state[param] = build_state(param, amsgrad, self.offload, state)
+        return state
+
+    def _step_on(
+        self, device: torch.device, group: dict[str, Any], pairs: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        settings = self._settings(group, device)
+        states = [self._state_of(param, group) for param, _ in pairs]
+        torch._foreach_add_([state["step"] for state in states], [1 - settings.skip] * len(states))
+        streamed = self.offload or any(grad.device != device for _, grad in pairs)
+        streamer = Streamer(device) if streamed else None
+        update = streamer.update if streamer else adam_update
+        for (param, grad), state in zip(pairs, states, strict=True):
+            weight = shards.local(param)
+            if weight.numel() == 0:
+                continue
+            dense = weight.contiguous()
+            tensors = {key: shards.local(value) for key, value in state.items() if key != "step"}
+            update(dense, grad.contiguous(), tensors, state["step"], settings, shards.first_index(param))
+            if dense is not weight:
+                weight.copy_(dense)
+        # Autograd and caches of FP8 weights must see that a kernel wrote to them.
+        torch.autograd.graph.increment_version([t for p, _ in pairs for t in {p, shards.local(p)}])
+        if streamer:
+            streamer.wait()
+
+    def _settings(self, group: dict[str, Any], device: torch.device) -> AdamSettings:
+        def scalar(value: Tensor | float | None, default: float = 0.0) -> Tensor:
+            if isinstance(value, Tensor) and not value.is_cpu:
+                return shards.local(value).detach().to(device, torch.float32, copy=True).reshape(())
+            # A fill, unlike a copy from the host, does not wait for the device.
+            return torch.full(
+                (), default if value is None else float(value), dtype=torch.float32, device=device
+            )
+
+        decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
+        return AdamSettings(
+            lr=scalar(group["lr"]),
+            grad_factor=(-1 if group["maximize"] else 1) / scalar(getattr(self, "grad_scale", None), 1.0),
+            skip=scalar(getattr(self, "found_inf", None)).ne(0).float(),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+            l2_penalty=0.0 if decoupled else decay,
+            weight_decay=decay if decoupled else 0.0,
+        )
+
+
+class FP8AdamW(FP8Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW` on FP8 state. See `FP8Adam`."""
+
+
+def _local_gradient(grad: Tensor, param: Tensor) -> Tensor:
+    if grad.layout != torch.strided:
+        raise RuntimeError(
+            "FP8Adam does not take sparse gradients: use sparse=False, or torch.optim.SparseAdam."
+        )
+    if grad.shape == param.shape:
+        return shards.own_rows(grad, param)
+    if grad.shape != shards.local(param).shape:
+        raise ValueError(
+            f"A gradient of shape {tuple(grad.shape)} was given for a parameter of shape "
+            f"{tuple(param.shape)}. It must have the parameter's shape, or that of this rank's shard."
+        )
+    return grad
