@@ -2,7 +2,8 @@
 
 The moments are kept as `rms = sqrt(v)` and `momentum = m / sqrt(v)`. The ratio is about one whatever the
 size of the gradients, and since it is the step itself, no error in `rms` can make a step large.
-These are the PyTorch definitions; kernels/adam.py follows them line by line.
+All rounding is stochastic: a value may change by far less than one code in a step, and must still move.
+These are the PyTorch definitions, which kernels/adam.py follows.
 """
 
 import torch
@@ -14,6 +15,7 @@ CODE_DTYPE = torch.float8_e4m3fn
 CODE_MAX = 448.0
 # The logarithms, as `_log2` takes them, of the smallest normal code and of the span from it to the largest.
 CODE_LOG_MIN, CODE_LOG_SPAN = -6.0, 14.75
+MIN_HALF_SPAN = 2.0**-10
 TINY = 1e-37
 # Added to v, in units of the block's largest gradient or rms squared. It bounds the range that the codes
 # must span, and keeps v from underflowing beneath a live m.
@@ -22,7 +24,7 @@ V_FLOOR = 2.0**-70
 # that lines its exponent up with fp32's, subnormal numbers included.
 WEIGHT_LAYOUTS = {torch.bfloat16: (8, 1.0), torch.float16: (5, 2.0**-112)}
 # Odd multipliers, below 2 ** 31 so that int32 arithmetic holds them.
-HASH_STEP, HASH_INDEX, HASH_MIX, HASH_FINISH = 0x61C88647, 0x2545F491, 0x7FEB352D, 0x735A2D97
+HASH_STEP, HASH_INDEX, HASH_MIX = 0x61C88647, 0x2545F491, 0x7FEB352D
 
 
 def to_blocks(values: Tensor) -> Tensor:
@@ -41,29 +43,34 @@ def random_bits(index: Tensor, step: int) -> Tensor:
     """32 bits that depend only on the step and an entry's int32 index in the unsharded weight."""
     bits = index * HASH_INDEX + step * HASH_STEP % 2**31
     bits = (bits ^ (bits >> 16 & 0xFFFF)) * HASH_MIX
-    return (bits ^ (bits >> 15 & 0x1FFFF)) * HASH_FINISH
+    return bits ^ (bits >> 15 & 0x1FFFF)
 
 
 def encode_moments(momentum: Tensor, rms: Tensor, random: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Blocks of both moments -> the values of their codes, and three scales for each block."""
+    """Blocks of both moments -> their codes, and three scales for each block."""
+    # Squaring halves the relative error, at the cost of range that the ratio does not need.
     largest = block_max(momentum.abs())
     share = momentum / largest.clamp(min=TINY)
-    momentum_codes = _round_to_code(share * share.abs() * CODE_MAX, random >> 9)
+    momentum = share * share.abs() * CODE_MAX
+    binade = (momentum.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=2**CODE_LOG_MIN)
+    momentum += random * 2.0**-32 * binade / 8  # up to half a code either way
 
     # A power law stretches the block's own range over the codes: its upper half over the positive ones
     # and its lower half over the negative ones. Only an exact zero gets the code zero.
     live = rms > 0
     top = block_max(rms)
     depth = _log2(rms / top)
-    half_span = (torch.where(live, depth, 0.0).amin(-1, keepdim=True) / -2).clamp(min=2**-10)
+    half_span = (torch.where(live, depth, 0.0).amin(-1, keepdim=True) / -2).clamp(min=MIN_HALF_SPAN)
     place = 1 + depth / half_span
-    codes = _exp2(CODE_LOG_MIN + place.abs() * CODE_LOG_SPAN).copysign(place)
-    rms_codes = _round_to_code(torch.where(live, codes, rms), random)
-    return momentum_codes, rms_codes, torch.cat([largest, top, half_span], dim=-1)
+    noise = ((random & 0x3FFF) * 2.0**-14 - 0.5) / 8
+    rms = torch.where(live, _exp2(CODE_LOG_MIN + place.abs() * CODE_LOG_SPAN + noise).copysign(place), rms)
+
+    momentum, rms = (values.clamp(-CODE_MAX, CODE_MAX).to(CODE_DTYPE) for values in (momentum, rms))
+    return momentum, rms, torch.cat([largest, top, half_span], dim=-1)
 
 
 def decode_moments(momentum_codes: Tensor, rms_codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of `encode_moments`."""
+    """The inverse of `encode_moments`, from the values of the codes."""
     largest, top, half_span = scales.split(1, dim=-1)
     momentum = (momentum_codes.abs() / CODE_MAX).sqrt().copysign(momentum_codes) * largest
     size = rms_codes.abs()
@@ -77,25 +84,18 @@ def join_weight(weight: Tensor, low_bits: Tensor) -> Tensor:
     The result always rounds to `weight`, so low bits left over from an overwritten weight do no harm.
     """
     dropped, factor = WEIGHT_LAYOUTS[weight.dtype]
-    high = (weight.float() * factor).view(torch.int32)
-    bits = high + (low_bits.int() << dropped)
-    return torch.where((bits ^ high) < 0, high, bits).view(torch.float32) / factor  # nothing lies below zero
+    high = weight.float() * factor
+    joined = (high.view(torch.int32) + (low_bits.int() << dropped)).view(torch.float32)
+    return torch.where(joined.isnan(), high, joined) / factor  # the bits just below zero's are a NaN's
 
 
 def split_weight(weight: Tensor, dtype: torch.dtype, random: Tensor) -> tuple[Tensor, Tensor]:
-    """fp32 -> the nearest 16-bit weight, and the signed remainder rounded stochastically to 8 bits."""
+    """fp32 -> the nearest 16-bit weight, and the signed remainder in 8 bits."""
     dropped, factor = WEIGHT_LAYOUTS[dtype]
     bits = (weight * factor).view(torch.int32) + (random & (2**dropped - 1))
-    high = ((bits + (128 << dropped)) & -(256 << dropped)).view(torch.float32) / factor
-    return torch.where(weight.isfinite(), high, weight).to(dtype), (bits >> dropped).to(torch.int8)
-
-
-def _round_to_code(values: Tensor, random: Tensor) -> Tensor:
-    """Stochastic rounding. A moment changes by far less than one code in a step, and must still move."""
-    binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=2**CODE_LOG_MIN)
-    spacing = binade / 8
-    noise = (random & 0x7FFFFF) * 2.0**-23 - 0.5
-    return ((values / spacing + noise).round() * spacing).clamp(-CODE_MAX, CODE_MAX)
+    # The last bit sends a tie away from zero, as the remainder's sign expects. The product keeps a NaN.
+    high = (bits | 1).view(torch.float32) / factor + weight * 0
+    return high.to(dtype), (bits >> dropped).to(torch.int8)
 
 
 def _log2(values: Tensor) -> Tensor:

@@ -13,14 +13,19 @@ from fp8lightning.ops import adam_format as fmt
 if TYPE_CHECKING:
     from fp8lightning.ops.adam import AdamSettings
 
-BLOCKS_PER_PROGRAM, WARPS = 16, 4
+# Blocks a program, and warps. Eight entries a thread fit in 64 registers, so 32 warps run at once. Rows
+# that are not aligned are read entry by entry, and then one warp keeps a block's reductions cheap.
+TILE, UNALIGNED_TILE = (8, 4), (2, 1)
 
-_BLOCK, _TINY, _V_FLOOR = map(tl.constexpr, (fmt.BLOCK, fmt.TINY, fmt.V_FLOOR))
+_BLOCK, _TINY, _V_FLOOR, _MIN_HALF_SPAN = map(
+    tl.constexpr, (fmt.BLOCK, fmt.TINY, fmt.V_FLOOR, fmt.MIN_HALF_SPAN)
+)
 _CODE_MAX, _LOG_MIN, _LOG_SPAN = map(tl.constexpr, (fmt.CODE_MAX, fmt.CODE_LOG_MIN, fmt.CODE_LOG_SPAN))
-_HASH_STEP, _HASH_INDEX = map(tl.constexpr, (fmt.HASH_STEP, fmt.HASH_INDEX))
-_HASH_MIX, _HASH_FINISH = map(tl.constexpr, (fmt.HASH_MIX, fmt.HASH_FINISH))
+_HASH_STEP, _HASH_INDEX, _HASH_MIX = map(tl.constexpr, (fmt.HASH_STEP, fmt.HASH_INDEX, fmt.HASH_MIX))
 _OCTAVE = tl.constexpr(2.0**23)  # logarithms stay in units of an fp32's last bit here
 _ONE = tl.constexpr(0x3F800000)
+# The bits of the smallest normal code less half a code, as a float: 2 ** 14 of its last bit are one code.
+_BELOW_FIRST_CODE = tl.constexpr(0x4E71E000)
 
 
 @triton.jit
@@ -44,8 +49,9 @@ def _log2(values):
 
 
 @triton.jit
-def _exp2(logs):
-    return _float(logs.to(tl.int32) + _ONE)
+def _reciprocal(positive):
+    root = tl.rsqrt(positive)  # a division would cost three times as many instructions
+    return root * root
 
 
 @triton.jit
@@ -58,60 +64,53 @@ def _random_bits(index, step):
     seed = (step.to(tl.uint32) * _HASH_STEP) & 0x7FFFFFFF
     bits = index.to(tl.uint32) * _HASH_INDEX + seed
     bits = (bits ^ (bits >> 16)) * _HASH_MIX
-    return (bits ^ (bits >> 15)) * _HASH_FINISH
+    return (bits ^ (bits >> 15)).to(tl.int32)
 
 
 @triton.jit
-def _round_to_code(values, binade, random):
-    noise = _float(((random & 0x7FFFFF) | _ONE).to(tl.int32)) * 0.125 - 0.1875
-    # Adding a number whose last bit is worth one code rounds to the codes, and keeps NaN.
-    large = binade * (1.5 * 2**20)
-    return (((values + noise * binade) + large) - large).to(tl.float8e4nv)
-
-
-@triton.jit
-def _store_codes(momentum_at, rms_at, scales_at, momentum, rms, unit, random, mask, block_mask):
-    """`rms` is in units of `unit`."""
+def _encode_momentum(momentum, random):
     largest = _block_max(tl.abs(momentum))
-    share = momentum * (1 / tl.maximum(largest, _TINY))
-    codes = share * tl.abs(share) * _CODE_MAX
-    binade = tl.maximum(_float(_bits(codes) & 0x7F800000), 2.0**_LOG_MIN)
-    tl.store(momentum_at, _round_to_code(codes, binade, random >> 9), mask)
-
-    live = rms > 0
-    top = _block_max(rms)
-    depth = _log2(rms * (1 / top))
-    half_span = tl.maximum(_block_max(tl.where(live, -depth, 0.0)) * (0.5 / _OCTAVE), 2.0**-10)
-    place = _OCTAVE + depth * (1 / half_span)
-    codes = tl.where(live, _with_sign(_exp2(_LOG_MIN * _OCTAVE + tl.abs(place) * _LOG_SPAN), place), rms)
-    tl.store(rms_at, _round_to_code(codes, _float(_bits(codes) & 0x7F800000), random), mask)
-
-    tl.store(scales_at, largest, block_mask)
-    tl.store(scales_at + 1, top * unit, block_mask)
-    tl.store(scales_at + 2, half_span, block_mask)
+    share = momentum * (_CODE_MAX**0.5 * _reciprocal(tl.maximum(largest, _TINY)))
+    codes = share * tl.abs(share)
+    # An eighth of the binade, and no less than the subnormal codes' spacing; times 2 ** -32 for `random`.
+    spacing = _float(tl.maximum((_bits(codes) & 0x7F800000) - (35 << 23), (127 - 6 - 35) << 23))
+    return (codes + random.to(tl.float32) * spacing).to(tl.float8e4nv), largest
 
 
 @triton.jit
-def _decode(momentum_codes, rms_codes, largest, half_span):
-    """`rms` comes back in units of its block's top."""
-    momentum = _with_sign(tl.sqrt(tl.abs(momentum_codes)), momentum_codes) * (largest * _CODE_MAX**-0.5)
-    size = tl.abs(rms_codes)
-    place = _with_sign(_log2(size * 2.0**-_LOG_MIN), rms_codes)
-    return momentum, tl.where(size > 0, _exp2(place * (half_span / _LOG_SPAN) - half_span * _OCTAVE), size)
+def _encode_rms(v, floored, random):
+    top = _block_max(floored)
+    # Less one and unsigned, the bits of zero and of NaN lie above those of every live entry.
+    lowest = _float(tl.min((_bits(v) - 1).to(tl.uint32), axis=1, keep_dims=True).to(tl.int32) + 1)
+    per_top = _reciprocal(top)
+    span = tl.where(lowest > 0, -_log2(tl.sqrt(lowest + _V_FLOOR) * per_top), 0.0)
+    half_span = tl.maximum(span * (0.5 / _OCTAVE), _MIN_HALF_SPAN)
+    place = _OCTAVE + _log2(floored * per_top) * _reciprocal(half_span)
+    code_bits = tl.abs(place) * _LOG_SPAN + _float((random & 0x3FFF) + _BELOW_FIRST_CODE)
+    codes = tl.where(v > 0, _with_sign(_float(code_bits.to(tl.int32)), place), v)
+    return codes.to(tl.float8e4nv), tl.where(lowest > 0, top, 0.0), half_span
+
+
+@triton.jit
+def _decode_rms(codes, half_span):
+    """In units of the block's top."""
+    size = tl.abs(codes) * 2.0**-_LOG_MIN
+    depth = _with_sign(_log2(size), codes) * (half_span * (1 / _LOG_SPAN)) - half_span * _OCTAVE
+    # `size` is the smaller only where it is zero or NaN.
+    return tl.minimum(_float(depth.to(tl.int32) + _ONE), size, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _join_weight(weight, low_bits, DROPPED: tl.constexpr, FACTOR: tl.constexpr):
-    high = _bits(weight if FACTOR == 1 else weight * FACTOR)
-    bits = high + (low_bits.to(tl.int32) << DROPPED)
-    return _float(tl.where((bits ^ high) < 0, high, bits)) * (1 / FACTOR)
+    high = weight * FACTOR
+    joined = _float(_bits(high) + (low_bits.to(tl.int32) << DROPPED))
+    return tl.where(joined == joined, joined, high) * (1 / FACTOR)
 
 
 @triton.jit
 def _split_weight(weight, random, DROPPED: tl.constexpr, FACTOR: tl.constexpr):
-    bits = _bits(weight if FACTOR == 1 else weight * FACTOR) + (random & (2**DROPPED - 1)).to(tl.int32)
-    high = _float((bits + (128 << DROPPED)) & -(256 << DROPPED)) * (1 / FACTOR)
-    return high + weight * 0, (bits >> DROPPED).to(tl.int8)  # the product brings a NaN back
+    bits = _bits(weight * FACTOR) + (random & (2**DROPPED - 1))
+    return _float(bits | 1) * (1 / FACTOR) + weight * 0, (bits >> DROPPED).to(tl.int8)
 
 
 @triton.jit
@@ -137,7 +136,8 @@ def _adam(
     else:
         column = (block % blocks_per_row).to(tl.int64) * _BLOCK + lanes
         at, inside = (block // blocks_per_row).to(tl.int64) * width + column, exists & (column < width)
-    go = tl.load(skip) == 0  # masks the stores, so that no load waits for it
+    written = block < tl.where(tl.load(skip) == 0, blocks, 0)  # no load has to wait for `skip`
+    write = written & inside
     step, lr = tl.load(step_at), tl.load(lr_at)
     random = _random_bits(at + first_index, step)
 
@@ -152,41 +152,44 @@ def _adam(
     rms = tl.load(rms_at + at, inside, 0.0).to(tl.float32)
     if scales is not None:
         scales_at = scales + block.to(tl.int64) * 3
-        momentum, rms = _decode(momentum, rms, tl.load(scales_at, exists), tl.load(scales_at + 2, exists))
-        top = tl.load(scales_at + 1, exists)
+        momentum = _with_sign(tl.sqrt(tl.abs(momentum)), momentum)
+        momentum_unit, top = tl.load(scales_at, exists) * _CODE_MAX**-0.5, tl.load(scales_at + 1, exists)
+        rms = _decode_rms(rms, tl.load(scales_at + 2, exists))
         unit = tl.maximum(top, _block_max(tl.abs(g)))
     else:
-        top = 1.0
+        momentum_unit, top = 1.0, 1.0
         unit = tl.maximum(rms, tl.abs(g))
     unit = tl.minimum(tl.maximum(unit, _TINY), 1 / _TINY)
-    per_unit = 1 / unit
+    per_unit = _reciprocal(unit)
 
     g, rms = g * per_unit, rms * (top * per_unit)
-    m = (1 - gain1) * momentum * rms + gain1 * g
+    m = ((1 - gain1) * momentum_unit) * momentum * rms + gain1 * g
     v = (1 - gain2) * rms * rms + gain2 * g * g
     inverse = tl.rsqrt(v + _V_FLOOR)
-    denominator = (v + _V_FLOOR) * inverse
-    rms = tl.where(v > 0, denominator, v)
+    floored = (v + _V_FLOOR) * inverse
+    rms, denominator = tl.where(v > 0, floored, v) * unit, floored
     if peak_rms is not None:
         peak = tl.load(peak_rms + at, inside, 0.0).to(tl.float32)
-        peak = tl.maximum(peak, rms * unit, propagate_nan=tl.PropagateNan.ALL)
-        tl.store(peak_rms + at, peak.to(peak_rms.dtype.element_ty), inside & go)
-        denominator = tl.maximum(peak * per_unit, denominator)
+        peak = tl.maximum(peak, rms, propagate_nan=tl.PropagateNan.ALL)
+        tl.store(peak_rms + at, peak.to(peak_rms.dtype.element_ty), write)
+        denominator = tl.maximum(peak * per_unit, floored)
 
-    update = m / (denominator * tl.rsqrt(_one_minus_power(log_beta2, step)) + eps * per_unit)
-    w = w * (1 - lr * weight_decay) - lr / _one_minus_power(log_beta1, step) * update
-
-    if scales is not None:
-        _store_codes(
-            momentum_at + at, rms_at + at, scales_at, m * inverse, rms, unit, random, inside & go, exists & go
-        )
-    else:
-        tl.store(momentum_at + at, m * inverse, inside & go)
-        tl.store(rms_at + at, rms * unit, inside & go)
+    update = m * _reciprocal(denominator * tl.rsqrt(_one_minus_power(log_beta2, step)) + eps * per_unit)
+    w = w * (1 - lr * weight_decay) - lr * _reciprocal(_one_minus_power(log_beta1, step)) * update
     if low_bits is not None:
         w, low = _split_weight(w, random, DROPPED, FACTOR)
-        tl.store(low_bits + at, low, inside & go)
-    tl.store(weight + at, w.to(weight.dtype.element_ty), inside & go)
+        tl.store(low_bits + at, low, write)
+    tl.store(weight + at, w.to(weight.dtype.element_ty), write)
+
+    momentum = m * inverse
+    if scales is not None:
+        momentum, largest = _encode_momentum(momentum, random)
+        rms, top, half_span = _encode_rms(v, floored, random)
+        tl.store(scales_at, largest, written)
+        tl.store(scales_at + 1, top * unit, written)
+        tl.store(scales_at + 2, half_span, written)
+    tl.store(momentum_at + at, momentum, write)
+    tl.store(rms_at + at, rms, write)
 
 
 def row_width(weight: Tensor, state: Mapping[str, Tensor]) -> int:
@@ -205,12 +208,13 @@ def adam_kernel(
     width = row_width(weight, state)
     blocks_per_row = -(-width // fmt.BLOCK)
     blocks = weight.numel() // width * blocks_per_row
-    _adam[(-(-blocks // BLOCKS_PER_PROGRAM),)](
+    tile, warps = TILE if width % 16 == 0 else UNALIGNED_TILE
+    _adam[(-(-blocks // tile),)](
         weight, grad, state["momentum"], state["rms"], state.get("scales"), state.get("peak_rms"),
         state.get("low_bits"), step, s.lr, s.grad_factor, s.skip,
         blocks, blocks_per_row, width if width % fmt.BLOCK else None,
         (first_index + 2**31) % 2**32 - 2**31,  # the hash reads 32 bits of it
         1 - s.beta1, 1 - s.beta2, math.log(s.beta1 or 1e-30), math.log(s.beta2 or 1e-30),
         s.eps, s.l2_penalty or None, s.weight_decay,
-        *fmt.WEIGHT_LAYOUTS.get(weight.dtype, (0, 1.0)), BLOCKS_PER_PROGRAM, num_warps=WARPS,
+        *fmt.WEIGHT_LAYOUTS.get(weight.dtype, (0, 1.0)), tile, num_warps=warps, enable_fp_fusion=True,
     )  # fmt: skip
