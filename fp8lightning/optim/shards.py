@@ -37,7 +37,7 @@ def first_index(param: Tensor) -> int:
 
 
 def own_rows(tensor: Tensor, param: Tensor) -> Tensor:
-    """The rows of `tensor`, which may be whole or distributed, that belong to this rank's shard of `param`."""
+    """The rows of `tensor`, whole or distributed, that belong to this rank's shard of `param`."""
     if not isinstance(param, DTensor):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     if not isinstance(tensor, DTensor):
