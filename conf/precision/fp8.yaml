@@ -1,0 +1,15 @@
+# The arguments of FP8Precision.
+_target_: fp8lightning.FP8Precision
+backend: native
+scaling: tensorwise
+exclude: []
+keep_ends: true
+fast_accum: forward
+fp8_optimizer: true
+weight_dtype: auto # bf16 on a GPU, fp32 on a CPU
+compute_dtype: auto # bf16 on a GPU, off on a CPU
+cache_weights: true
+grad_format: e5m2
+fuse: true
+recompute_mlp: false
+head_chunk: 8192

@@ -1,0 +1,3 @@
+defaults: [fp8, _self_]
+
+backend: transformer_engine

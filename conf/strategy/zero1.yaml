@@ -1,0 +1,4 @@
+# Shards optimizer state.
+defaults: [fsdp, _self_]
+
+stage: 1

@@ -1,0 +1,4 @@
+# Shards optimizer state and gradients.
+defaults: [fsdp, _self_]
+
+stage: 2

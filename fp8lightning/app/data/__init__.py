@@ -1,0 +1,1 @@
+"""From files to batches: `files`, `records`, `encoding`, `cache`, `split`, `batches`, in that order."""

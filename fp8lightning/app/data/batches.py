@@ -1,0 +1,102 @@
+"""Micro-batches. What a step holds depends on its number alone, not on ranks or accumulation."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8lightning.app.data.shuffle import shuffled
+from fp8lightning.app.data.split import IGNORED, Sequences
+
+_STEPS_AHEAD = 2
+_LENGTH_MULTIPLE = 16
+
+Row = tuple[np.ndarray, np.ndarray]
+
+
+class Batch(TypedDict):
+    """Padding is on the right, where a causal model cannot see it, so there is no attention mask."""
+
+    input_ids: Tensor  # [sequences, length]
+    labels: Tensor  # the same shape, unshifted
+    tokens: int  # without padding
+    targets: int  # the labels that count
+    step_targets: int  # the same over the whole step, on every rank
+
+
+@dataclass
+class Batches:
+    """One rank's micro-batches for `steps`, read and pinned ahead of their use."""
+
+    sequences: Sequences
+    steps: range
+    batch_size: int
+    seq_len: int
+    rank: int = 0
+    ranks: int = 1
+    accumulate: int = 1
+    seed: int | None = None  # None: in order
+    epochs: int | None = None  # the last step may then be short
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def __len__(self) -> int:
+        return len(self.steps) * self.accumulate
+
+    def __iter__(self) -> Iterator[Batch]:
+        ahead: deque[Future[list[Batch]]] = deque()
+        with ThreadPoolExecutor(1) as reader:
+            for step in self.steps:
+                ahead.append(reader.submit(self._step, step))
+                if len(ahead) > _STEPS_AHEAD:
+                    yield from ahead.popleft().result()
+            while ahead:
+                yield from ahead.popleft().result()
+
+    def _indices(self, step: int) -> np.ndarray:
+        """Epochs follow one another with no gap, each in its own order."""
+        size = len(self.sequences)
+        stop = min((step + 1) * self.batch_size, self.epochs * size if self.epochs else math.inf)
+        epochs, indices = np.divmod(np.arange(step * self.batch_size, stop), size)
+        if self.seed is not None:
+            for epoch in np.unique(epochs):
+                indices[epochs == epoch] = shuffled(indices[epochs == epoch], size, [self.seed, int(epoch)])
+        return indices
+
+    def _step(self, step: int) -> list[Batch]:
+        # Every rank reads the whole step, which gives it the step's count of targets with no collective.
+        rows = [self.sequences[index] for index in self._indices(step)]
+        step_targets = _count_targets(rows)
+        mine = rows[self.rank :: self.ranks]
+        return [self._collate(mine[part :: self.accumulate], step_targets) for part in range(self.accumulate)]
+
+    def _collate(self, rows: list[Row], step_targets: int) -> Batch:
+        tokens, targets = sum(len(row) for row, _ in rows), _count_targets(rows)
+        if not targets:
+            # Every rank must run every micro-batch. This one has a finite loss, and no weight.
+            rows = [(np.zeros(2, np.int64), np.zeros(2, np.int64))]
+        longest = max(len(row) for row, _ in rows)
+        length = min(self.seq_len, math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+        both = np.zeros((2, len(rows), length), np.int64)
+        both[1] = IGNORED
+        for index, row in enumerate(rows):
+            both[:, index, : len(row[0])] = row
+        input_ids, labels = self._pinned(torch.from_numpy(both))
+        return Batch(
+            input_ids=input_ids, labels=labels, tokens=tokens, targets=targets, step_targets=step_targets
+        )
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        if self.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(self.device):  # else this thread would open a context on GPU 0
+            return tensor.pin_memory()
+
+
+def _count_targets(rows: list[Row]) -> int:
+    return sum(int((labels[1:] != IGNORED).sum()) for _, labels in rows)

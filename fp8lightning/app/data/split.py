@@ -1,0 +1,142 @@
+"""Sharing a corpus out between training and validation, as sequences."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from fp8lightning.app.data.cache import Corpus
+from fp8lightning.app.data.shuffle import shuffled
+from fp8lightning.app.errors import require
+from fp8lightning.app.settings import DataSettings
+
+IGNORED = -100
+_LEAST_PASSAGES = 16  # that validation text is drawn from
+_PASSAGES_AT_ONCE = 2**16
+
+
+class Sequences(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A sequence's tokens, and its labels: the same tokens, or IGNORED. The model shifts them."""
+
+
+class Windows:
+    """Spans of tokens laid end to end and cut every `length` tokens."""
+
+    def __init__(
+        self, corpus: Corpus, starts: np.ndarray, stops: np.ndarray, length: int, whole: bool
+    ) -> None:
+        self.tokens, self.stops, self.length = corpus.tokens, stops, length
+        self.ends = np.cumsum(stops - starts)  # of each span, once they are laid end to end
+        self.total = int((stops - starts).sum())
+        self.count = self.total // length if whole else math.ceil((self.total - 1) / length)
+
+    def __len__(self) -> int:
+        return max(0, self.count)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        positions = np.arange(index * self.length, min((index + 1) * self.length, self.total))
+        spans = np.searchsorted(self.ends, positions, side="right")
+        tokens = self.tokens[positions + self.stops[spans] - self.ends[spans]].astype(np.int64)
+        return tokens, tokens
+
+
+class Examples:
+    """The passages in `listed`, or all the others, each cut to `length` tokens."""
+
+    def __init__(self, corpus: Corpus, listed: np.ndarray, length: int, others: bool) -> None:
+        self.corpus, self.listed, self.length, self.others = corpus, listed, length, others
+        self.others_before = listed - np.arange(len(listed))
+
+    def __len__(self) -> int:
+        return len(self.corpus.passages) - len(self.listed) if self.others else len(self.listed)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        skipped = np.searchsorted(self.others_before, index, side="right")
+        passage = self.corpus.passages[index + skipped if self.others else self.listed[index]]
+        span = slice(passage["start"], min(passage["stop"], passage["start"] + self.length))
+        tokens = self.corpus.tokens[span].astype(np.int64)
+        assert self.corpus.targets is not None
+        return tokens, np.where(self.corpus.targets[span], tokens, IGNORED)
+
+
+def split(corpus: Corpus, data: DataSettings, validation_tokens: int) -> tuple[Sequences, Sequences]:
+    """Training and validation sequences. No token is in both, nor is any copy of a held-out passage."""
+    held, lengths = _hold_out(corpus, min(validation_tokens, math.ceil(len(corpus.tokens) / 10)))
+    _, once = np.unique(corpus.passages["hash"][held], return_index=True)
+    once.sort()
+    training: Sequences
+    validation: Sequences
+    if corpus.targets is None:
+        stops = np.asarray(corpus.passages["stop"][held])
+        starts = stops - lengths
+        training = Windows(
+            corpus, np.append(0, stops), np.append(starts, len(corpus.tokens)), data.seq_len, True
+        )
+        validation = Windows(corpus, starts[once], stops[once], data.seq_len, False)
+        needed = f"one sequence of data.seq_len={data.seq_len} tokens"
+    else:
+        training = Examples(corpus, held, data.seq_len, others=True)
+        validation = Examples(corpus, held[once], data.seq_len, others=False)
+        needed = "one example"
+    require(
+        len(training),
+        f"{data.name or data.path} is too little text: of its {len(corpus.tokens):,} tokens, "
+        f"{lengths.sum():,} are validation or copies of it, and training needs {needed}. "
+        "Add text, lower data.seq_len, or set validation.tokens=0.",
+    )
+    return training, validation
+
+
+def _hold_out(corpus: Corpus, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """The passages that validation draws on, copies included, and how much of each one's end it takes.
+
+    The choice ignores the run's seed, so that all runs on one corpus are judged on the same text.
+    """
+    count = len(corpus.passages)
+    most = math.ceil(wanted / min(count, _LEAST_PASSAGES)) if corpus.targets is None else math.inf
+    taken: dict[int, int] = {}
+    for passage in _in_random_order(corpus):
+        if wanted <= 0 or len(taken) > count // 2:
+            break
+        if (fingerprint := int(passage["hash"])) not in taken:
+            taken[fingerprint] = int(min(passage["stop"] - passage["start"], most))
+            wanted -= taken[fingerprint]
+    hashes = np.array(list(taken), np.uint64)
+    held = np.concatenate(
+        [first + np.flatnonzero(np.isin(part["hash"], hashes)) for first, part in _parts(corpus)]
+    )
+    return held, np.array(
+        [taken[int(fingerprint)] for fingerprint in corpus.passages["hash"][held]], np.int64
+    )
+
+
+def _in_random_order(corpus: Corpus) -> Iterator[np.void]:
+    for first, part in _parts(corpus):
+        for index in shuffled(first + np.arange(len(part)), len(corpus.passages), [0]):
+            yield corpus.passages[index]
+
+
+def _parts(corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
+    for first in range(0, len(corpus.passages), _PASSAGES_AT_ONCE):
+        yield first, corpus.passages[first : first + _PASSAGES_AT_ONCE]
+
+
+def describe_cuts(corpus: Corpus, length: int) -> str | None:
+    """What cutting examples to `length` tokens loses, if anything. Raises if it loses every response."""
+    if corpus.targets is None:
+        return None
+    cut = sum(int((part["stop"] - part["start"] > length).sum()) for _, part in _parts(corpus))
+    empty = sum(int((part["prompt"] >= length).sum()) for _, part in _parts(corpus))
+    count = len(corpus.passages)
+    require(
+        empty < count, f"Every prompt fills data.seq_len={length}, leaving no response to learn. Raise it."
+    )
+    return (
+        f"data.seq_len={length} cuts {cut} of {count} examples, {empty} before their response."
+        if cut
+        else None
+    )

@@ -1,0 +1,56 @@
+"""Writing a checkpoint as a folder that `from_pretrained` loads."""
+
+import argparse
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from fp8lightning.app.errors import require
+from fp8lightning.app.launch import set_library_defaults
+from fp8lightning.app.run_folder import RunFolder, remove
+from fp8lightning.app.settings import Settings, read_settings
+
+
+def export(settings: Settings, checkpoint: Path, destination: Path, adapter: Path | None = None) -> None:
+    """Write the model and its tokenizer. LoRA is merged into the weights, and also saved to `adapter`."""
+    from fp8lightning.app.model import build_model, load_config
+    from fp8lightning.app.tokenizer import load_tokenizer
+    from fp8lightning.distributed.checkpoint import load_whole
+
+    weights = {
+        key.removeprefix("model."): value for key, value in load_whole(checkpoint)["state_dict"].items()
+    }
+    dtype = next(value.dtype for value in weights.values() if value.is_floating_point())
+    tokenizer = load_tokenizer(settings)
+    model = build_model(settings, load_config(settings, tokenizer), dtype, device="meta")
+    model.load_state_dict(weights, assign=True)
+    model.tie_weights()
+    if settings.lora.rank:
+        if adapter:
+            _write_whole(adapter, model.save_pretrained)
+        model = model.merge_and_unload()
+    _write_whole(destination, model.save_pretrained, tokenizer.save_pretrained)
+
+
+def _write_whole(folder: Path, *writers: Callable[[str], object]) -> None:
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    for write in writers:
+        write(str(partial))
+    if folder.exists():
+        remove(folder)
+    partial.rename(folder)
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("train.py export", description="Export a run's latest checkpoint.")
+    parser.add_argument("run", type=Path, help="the run's output_dir")
+    parser.add_argument("destination", type=Path, help="a new folder for the model and its tokenizer")
+    options = parser.parse_args(arguments)
+    folder = RunFolder(options.run)
+    checkpoints = folder.saved_checkpoints()
+    require(checkpoints and folder.record(), f"{options.run} holds no checkpoint. Name a run's output_dir.")
+    require(not options.destination.exists(), f"{options.destination} exists. Name a new folder.")
+    set_library_defaults()
+    export(read_settings(folder.record()["settings"]), checkpoints[-1], options.destination.absolute())
+    print(f"Exported {checkpoints[-1]} to {options.destination}")

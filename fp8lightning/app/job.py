@@ -1,0 +1,117 @@
+"""One rank's part in one job, from the settings to summary.json."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from fp8lightning.app.checkpoints import Checkpoints
+from fp8lightning.app.data.prepare import prepare_data
+from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, blame
+from fp8lightning.app.export import export
+from fp8lightning.app.loggers import build_logger, logging_to
+from fp8lightning.app.losses import Losses
+from fp8lightning.app.model import load_config
+from fp8lightning.app.module import LanguageModel, build_optimizer
+from fp8lightning.app.plan import total_steps
+from fp8lightning.app.run_folder import FORMAT, RunFolder, write_json
+from fp8lightning.app.settings import Settings
+from fp8lightning.app.tokenizer import load_tokenizer
+from fp8lightning.app.trainer import build_trainer, weight_dtype
+
+
+def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
+    """Start the run in `settings.output_dir`, or continue it."""
+    _quiet_libraries()
+    folder = RunFolder(settings.output_dir)
+    # Whatever can be refused comes before tokenizing, and that before the weights.
+    trainer = build_trainer(settings)
+    with blame("optimizer"):
+        build_optimizer(settings, [torch.nn.Parameter(torch.zeros(1, 1))])
+    tokenizer = load_tokenizer(settings)
+    config = load_config(settings, tokenizer)
+
+    with ExitStack() as stack:
+        if trainer.is_global_zero:
+            stack.enter_context(folder.claimed())
+        stack.enter_context(_explained(trainer))
+        data = prepare_data(settings, tokenizer, config)
+        folder.refuse_changes(settings, data.digests)
+        steps = trainer.fit_loop.epoch_loop.max_steps = total_steps(settings, len(data.training))
+        if folder.read(folder.summary_file).get("steps", 0) >= steps:
+            _say(
+                trainer,
+                f"{folder.path} has finished. To train on, raise trainer.max_steps or trainer.max_epochs.",
+            )
+            return
+        if trainer.is_global_zero:
+            trainer.logger = build_logger(settings, folder.begin(settings, data.digests))
+            stack.enter_context(logging_to(trainer.logger, settings))
+
+        losses = Losses(settings.trainer["enable_progress_bar"])
+        trainer.callbacks += [losses, Checkpoints(folder, settings), *callbacks]
+        latest = max(folder.saved_checkpoints(), default=None)
+        _say(
+            trainer,
+            data.notice,
+            f"{'Resuming ' + str(latest) if latest else 'Writing to ' + str(folder.path)}",
+        )
+        module = LanguageModel(settings, config, data, weight_dtype(settings))
+        trainer.fit(module, ckpt_path=latest, weights_only=True)
+
+        if trainer.is_global_zero:
+            if settings.export and trainer.global_step:
+                export(settings, folder.saved_checkpoints()[-1], folder.model, folder.adapter)
+            write_json(folder.losses_file, losses.curves)
+            # Last of all: a summary says that everything else is there.
+            write_json(folder.summary_file, _summary(trainer, losses))
+            _say(trainer, f"Finished: {folder.summary_file}", folder.summary_file.read_text(encoding="utf-8"))
+
+
+def _summary(trainer: Trainer, losses: Losses) -> dict[str, Any]:
+    report = getattr(trainer.precision_plugin, "report", None)
+    return {
+        "format": FORMAT,
+        "steps": trainer.global_step,
+        "train_loss": losses.latest("train_loss"),
+        "val_loss": losses.latest("val_loss"),
+        "backend": report.backend if report else "none",
+        "fp8_layers": len(report.fp8_layers) if report else 0,
+        "skipped_steps": int(getattr(trainer.precision_plugin, "skipped_steps", 0)),
+        "ranks": trainer.world_size,
+    }
+
+
+@contextmanager
+def _explained(trainer: Trainer) -> Iterator[None]:
+    """Running out of memory, and what the plugins refuse while they are set up, are mistakes."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise UserError(f"Out of memory. {OUT_OF_MEMORY_ADVICE}") from error
+        raise
+    except (ValueError, ImportError, MisconfigurationException) as error:
+        if trainer.state.stage is None and not trainer.fit_loop.epoch_progress.total.ready:
+            raise UserError(str(error)) from error
+        raise
+
+
+def _say(trainer: Trainer, *lines: str | None) -> None:
+    if trainer.is_global_zero:
+        print(*filter(None, lines), sep="\n", flush=True)
+
+
+def _quiet_libraries() -> None:
+    """Drop Lightning's notes on a loop that we drive in our own way, and torchao's on being imported."""
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.trainer.connectors.checkpoint_connector").setLevel(logging.WARNING)
+    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "The number of training batches")
+    warnings.filterwarnings("ignore", ".*LeafSpec")

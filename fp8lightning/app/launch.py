@@ -1,0 +1,178 @@
+"""Running one job in fresh processes, one for each rank on this node.
+
+Lightning's own launcher replays the command line in every rank, which in a sweep replays the whole
+sweep. Here the ranks get one job's settings, and die with the process that started them.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from fp8lightning.app.errors import (
+    MISTAKE_STATUS,
+    OUT_OF_MEMORY_ADVICE,
+    UserError,
+    exit_on_mistake,
+    require,
+)
+from fp8lightning.app.settings import Settings
+
+STOPPED_STATUS = 128 + signal.SIGTERM
+# Set in ranks that were started here, and not by torchrun or SLURM.
+OWN_RANKS = "FP8LIGHTNING_OWN_RANKS"
+
+_RANK_DEFAULTS = {
+    # No library may report to its makers.
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    # Batches whose length changes would fragment the GPU's memory.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+}
+
+
+def set_library_defaults() -> None:
+    """Settle what libraries read from the environment on import. The user's own values win."""
+    for name, value in _RANK_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def handling(
+    signals: list[signal.Signals], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in signals}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def launch(settings: Settings) -> None:
+    """Run the job to its end. A failure raises `UserError`; a stop request ends a whole sweep."""
+    ranks: list[subprocess.Popen[bytes]] = []
+    requests: list[int] = []
+
+    def pass_on(number: int, _: FrameType | None) -> None:
+        # A second Ctrl-C does not wait for the checkpoint.
+        is_impatient = number == signal.SIGINT and bool(requests)
+        requests.append(number)
+        for rank in ranks:
+            rank.send_signal(signal.SIGKILL if is_impatient else signal.SIGTERM)
+
+    environments = _rank_environments(settings)
+    try:
+        with handling([signal.SIGTERM, signal.SIGINT], pass_on):
+            for environment in environments:
+                ranks.append(_start(settings, environment))
+            if requests:  # came while the ranks were starting
+                pass_on(signal.SIGTERM, None)
+            status = _wait(ranks)
+    except SystemExit:  # submitit, about to requeue the job
+        pass_on(signal.SIGTERM, None)
+        _wait(ranks)
+        raise
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    if requests or status in (STOPPED_STATUS, -signal.SIGTERM):
+        print(f"Stopped. The same command with output_dir resumes {settings.output_dir}.", file=sys.stderr)
+        raise SystemExit(STOPPED_STATUS)
+    require(
+        status != -signal.SIGKILL,
+        f"The job was killed, most likely for lack of memory. {OUT_OF_MEMORY_ADVICE}",
+    )
+    if status:
+        how = "" if status == MISTAKE_STATUS else f" with status {status}"
+        raise UserError(f"The job in {settings.output_dir} failed{how}: see above.")
+
+
+def _rank_environments(settings: Settings) -> list[dict[str, str]]:
+    if "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        return [{}]  # torchrun or srun has started one of us for each rank
+    count, nodes = _device_count(settings), settings.trainer["num_nodes"]
+    require(
+        nodes == 1 or {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= set(os.environ),
+        f"trainer.num_nodes={nodes} needs torchrun, srun, or MASTER_ADDR, MASTER_PORT and NODE_RANK.",
+    )
+    shared = {OWN_RANKS: "1"}
+    if count * nodes == 1:
+        return [shared]
+    if nodes == 1:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            shared |= {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(free.getsockname()[1]),
+                "NODE_RANK": "0",
+            }
+    return [shared | {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(count * nodes)} for rank in range(count)]
+
+
+def _device_count(settings: Settings) -> int:
+    devices = settings.trainer["devices"]
+    if devices in ("auto", -1):
+        import torch
+
+        return 1 if settings.trainer["accelerator"] == "cpu" else max(1, torch.cuda.device_count())
+    count = len(devices) if isinstance(devices, list) else devices
+    require(
+        isinstance(count, int) and count > 0,
+        f"trainer.devices={devices} must be a count, a list of GPU numbers, or auto.",
+    )
+    return count
+
+
+def _start(settings: Settings, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    rank = subprocess.Popen(
+        # -P: a file in the user's folder must not shadow a library.
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+    )
+    assert rank.stdin is not None
+    with suppress(BrokenPipeError):
+        pickle.dump(settings, rank.stdin)
+        rank.stdin.flush()
+    return rank
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """The first failure's status, at once, because the other ranks would wait for ever; else 0."""
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        failures = [status for status in statuses if status not in (None, 0, STOPPED_STATUS)]
+        if failures or None not in statuses:
+            return (failures or statuses)[0] or 0
+        time.sleep(0.05)
+
+
+def _run_rank() -> None:
+    settings = pickle.load(sys.stdin.buffer)
+
+    def die_with_launcher() -> None:
+        os.read(sys.stdin.fileno(), 1)  # returns when the pipe closes
+        os._exit(1)
+
+    threading.Thread(target=die_with_launcher, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # and submitit's warning of the time limit too
+    set_library_defaults()
+    with exit_on_mistake():
+        from fp8lightning.app.job import train
+
+        train(settings)
+
+
+if __name__ == "__main__":
+    _run_rank()

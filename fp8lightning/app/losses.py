@@ -1,0 +1,95 @@
+"""Recording, logging and showing the losses, in optimizer steps."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from tqdm import tqdm
+from typing_extensions import override
+
+
+class Losses(Callback):
+    """Sums stay on the device. They are read every `log_every_n_steps`, and after validation."""
+
+    def __init__(self, show_bar: bool) -> None:
+        self.show_bar = show_bar
+        self.curves: dict[str, list[tuple[int, float]]] = {"train_loss": [], "val_loss": []}
+        self._bar: Any = None
+        self._step_loss: Tensor | float = 0.0
+        self._validation_loss: Tensor | float = 0.0
+        self._validation_targets = 0
+
+    def latest(self, name: str) -> float | None:
+        return self.curves[name][-1][1] if self.curves[name] else None
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self.curves
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.curves = state_dict
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        hidden = not (self.show_bar and trainer.is_global_zero)
+        self._bar = tqdm(
+            desc="Training", total=trainer.max_steps, initial=trainer.global_step, unit="step", disable=hidden
+        )
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._step_loss = self._step_loss + outputs["share"].float()
+        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return
+        step, loss, self._step_loss = trainer.global_step, self._step_loss, 0.0
+        if step == trainer.max_steps:
+            trainer.should_stop = True  # which has Lightning validate, whatever the interval
+        if step == 1 or step % trainer.log_every_n_steps == 0 or trainer.should_stop:
+            self._record(
+                trainer, "train_loss", _sum(trainer, loss), lr=trainer.optimizers[0].param_groups[0]["lr"]
+            )
+        self._bar.update()
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._validation_loss = self._validation_loss + outputs.double() * batch["targets"]
+        self._validation_targets += batch["step_targets"]
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._validation_targets and not trainer.sanity_checking:
+            self._record(trainer, "val_loss", _sum(trainer, self._validation_loss) / self._validation_targets)
+        self._validation_loss, self._validation_targets = 0.0, 0
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _record(self, trainer: Trainer, name: str, loss: float, **others: float) -> None:
+        self.curves[name].append((trainer.global_step, loss))
+        for logger in trainer.loggers:
+            logger.log_metrics({name: loss, **others}, trainer.global_step)
+        self._bar.set_postfix(
+            {name: f"{self.latest(name):.4f}" for name, curve in self.curves.items() if curve}, False
+        )
+
+
+def _sum(trainer: Trainer, value: Tensor | float) -> float:
+    return float(trainer.strategy.reduce(torch.as_tensor(value), reduce_op="sum"))

@@ -1,0 +1,144 @@
+"""A run's output_dir: what it holds, and whether a command may continue it."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.settings import Settings
+
+FORMAT = 1
+
+# The settings that decide the result. Data is compared by its tokens, so a corpus may move.
+_FIXED = (
+    *("seed", "model.name", "model.config.*", "lora.*", "optimizer.*", "schedule.*", "precision.*"),
+    *("data.format", "data.seq_len", "data.batch_size", "validation.tokens"),
+    *("strategy.*_dtype", "trainer.gradient_clip_*"),
+)
+# These only trade speed for memory or patience.
+_FREE = (
+    "precision.cache_weights",
+    "precision.recompute_mlp",
+    "precision.head_chunk",
+    "precision.max_skipped_steps",
+)
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted keys of the command line."""
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replace a file in one move, so that a kill leaves the old one or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        json.dump(value, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. It loses its name first, so that a kill leaves no half of it."""
+    doomed = path.rename(path.with_name(f".{uuid.uuid4().hex}.deleted"))
+    if doomed.is_dir():
+        shutil.rmtree(doomed)
+    else:
+        doomed.unlink()
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+        self.record_file = self.path / "run.json"
+        self.summary_file = self.path / "summary.json"
+        self.losses_file = self.path / "losses.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+
+    def read(self, file: Path) -> dict[str, Any]:
+        """One of the folder's JSON files, or nothing if it has not been written."""
+        if not file.exists():
+            return {}
+        with blame(f"Cannot read {file}", "Choose another output_dir."):
+            return dict(json.loads(file.read_text(encoding="utf-8")))
+
+    def record(self) -> dict[str, Any]:
+        record = self.read(self.record_file)
+        require(
+            not record or record.get("format") == FORMAT,
+            f"{self.record_file} has format {record.get('format')}, and this release reads format {FORMAT}. "
+            "Use the release that wrote it, or another output_dir.",
+        )
+        return record
+
+    def checkpoint_for(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}.ckpt"
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.checkpoints.glob("step-" + "[0-9]" * 8 + ".ckpt"))
+
+    def refuse_changes(self, settings: Settings, digests: dict[str, str] | None = None) -> None:
+        """Raise unless these settings, and the data behind `digests`, continue what the folder holds."""
+        record = self.record()
+        if not record:
+            ours = (self.summary_file, self.losses_file, self.checkpoints, self.model, self.adapter)
+            taken = [path.name for path in ours if path.exists()]
+            require(
+                not taken,
+                f"{self.path} holds {', '.join(taken)} but is not a run. Choose another output_dir.",
+            )
+        # A run that failed before its first step binds nothing: the corrected command may follow.
+        if not record.get("trained"):
+            return
+        old, new = flatten(record["settings"]), flatten(asdict(settings))
+        changes = [
+            f"{key}: was {old.get(key)}, now {new.get(key)}"
+            for key in sorted(old | new)
+            if old.get(key) != new.get(key) and key not in _FREE and any(fnmatchcase(key, p) for p in _FIXED)
+        ]
+        changes += [
+            f"{key}: changed" for key, digest in (digests or {}).items() if record["digests"][key] != digest
+        ]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+                "Restore them to resume it, or choose another output_dir."
+            )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other jobs out. The wait is for the ranks of a job that has just been killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=5)
+        except Timeout:
+            raise UserError(
+                f"Another job is running in {self.path}. Stop it, or choose another output_dir."
+            ) from None
+        with lock:
+            yield
+
+    def begin(self, settings: Settings, digests: dict[str, str]) -> str:
+        """Record the settings, and return the run's id, which stays the same however often it resumes."""
+        record = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "trained": False} | self.record()
+        write_json(self.record_file, record | {"digests": digests, "settings": asdict(settings)})
+        return record["id"]
+
+    def mark_trained(self) -> None:
+        write_json(self.record_file, self.record() | {"trained": True})

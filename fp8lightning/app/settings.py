@@ -1,0 +1,180 @@
+"""The composed config as typed settings, checked before anything slow is imported.
+
+The defaults, and a line on what each key means, are in conf/.
+"""
+
+import codecs
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from fp8lightning.app.errors import UserError, blame, require, require_choice, suggestion
+
+
+def _require_count(key: str, value: Any, least: int) -> None:
+    is_count = isinstance(value, int) and value >= least
+    require(is_count, f"{key}={value} must be a whole number, {least} or more.")
+
+
+@dataclass
+class ModelSettings:
+    name: str | None
+    lr: float
+    recompute: bool
+    meta_init: bool
+    config: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.name and self.meta_init),
+            "model.meta_init=true would discard the pretrained weights. Set it to false.",
+        )
+
+
+@dataclass
+class DataSettings:
+    format: str
+    path: Any
+    name: str | None
+    subset: str | None
+    split: str
+    column: str
+    encoding: str
+    keep_blank_lines: bool
+    tokenizer: str | None
+    cache_dir: str | None
+    seq_len: int
+    batch_size: int
+    micro_batch_size: int
+    prompt_column: str = "prompt"
+
+    def __post_init__(self) -> None:
+        require_choice("data.format", self.format, ["text", "chat", "prompt_response"])
+        require(self.path is None or not self.name, "Give data.path or data.name, not both.")
+        require(self.path not in ("", []), "data.path is empty. Name a file, folder or glob.")
+        require(
+            self.path is not None or self.name or self.format == "text",
+            f"data={self.format} needs examples: give data.path=FILE or data.name=DATASET.",
+        )
+        _require_count("data.seq_len", self.seq_len, 2)
+        _require_count("data.batch_size", self.batch_size, 1)
+        _require_count("data.micro_batch_size", self.micro_batch_size, 1)
+        with blame("data.encoding"):
+            codecs.lookup(self.encoding)
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.prompt_column, self.column] if self.format == "prompt_response" else [self.column]
+
+
+@dataclass
+class ScheduleSettings:
+    warmup_steps: int
+    decay: str
+    final_lr_ratio: float
+
+    def __post_init__(self) -> None:
+        _require_count("schedule.warmup_steps", self.warmup_steps, 0)
+        require_choice("schedule.decay", self.decay, ["cosine", "linear", "constant"])
+        require(0 <= self.final_lr_ratio <= 1, "schedule.final_lr_ratio must be from 0 to 1.")
+
+
+@dataclass
+class ValidationSettings:
+    every_n_steps: int
+    tokens: int
+
+    def __post_init__(self) -> None:
+        _require_count("validation.every_n_steps", self.every_n_steps, 1)
+        _require_count("validation.tokens", self.tokens, 0)
+
+
+@dataclass
+class CheckpointSettings:
+    every_n_steps: int | None
+    keep: int
+
+    def __post_init__(self) -> None:
+        _require_count("checkpoint.every_n_steps", self.every_n_steps or 0, 0)
+        _require_count("checkpoint.keep", self.keep, 1)
+
+
+@dataclass
+class LoraSettings:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: Any
+
+    def __post_init__(self) -> None:
+        _require_count("lora.rank", self.rank, 0)
+
+
+@dataclass
+class Settings:
+    seed: int
+    output_dir: str
+    export: bool
+    model: ModelSettings
+    data: DataSettings
+    schedule: ScheduleSettings
+    validation: ValidationSettings
+    checkpoint: CheckpointSettings
+    lora: LoraSettings
+    # Arguments of other classes, which check them.
+    trainer: dict[str, Any]
+    precision: dict[str, Any]
+    strategy: dict[str, Any]
+    optimizer: dict[str, Any]
+    logger: dict[str, Any]
+    # The option that was chosen in each group, by which `compare` names runs.
+    groups: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**32, f"seed={self.seed} must be from 0 to {2**32 - 1}.")
+        if self.trainer["max_steps"] == -1:
+            self.trainer["max_steps"] = None
+        for key in ("max_steps", "max_epochs", "accumulate_grad_batches", "num_nodes", "log_every_n_steps"):
+            if self.trainer[key] is not None:
+                _require_count(f"trainer.{key}", self.trainer[key], 1)
+        require(
+            self.trainer["max_steps"] or self.trainer["max_epochs"],
+            "The learning rate's decay needs an end: give trainer.max_steps or trainer.max_epochs.",
+        )
+        for key, instead in _DECIDED_ELSEWHERE.items():
+            require(key not in self.trainer, f"trainer.{key} cannot be set here. Use {instead}.")
+        require(
+            self.trainer["enable_checkpointing"] or not self.export,
+            "The model is exported from its last checkpoint, so trainer.enable_checkpointing=false "
+            "needs export=false.",
+        )
+
+
+_DECIDED_ELSEWHERE = {
+    "precision": "precision=...",
+    "plugins": "precision=...",
+    "strategy": "strategy=...",
+    "logger": "logger=...",
+    "default_root_dir": "output_dir=...",
+    "limit_train_batches": "trainer.max_steps",
+    "overfit_batches": "a small data.path",
+    "fast_dev_run": "trainer.max_steps=1",
+    "check_val_every_n_epoch": "validation.every_n_steps",
+    "use_distributed_sampler": "data.batch_size, which is shared out among the ranks",
+}
+
+
+def read_settings(config: DictConfig | dict[str, Any]) -> Settings:
+    """Check a composed config's keys, types and ranges."""
+    try:
+        values = OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)
+        return cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), values)))
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} has no value. Give {error.full_key}=...") from error
+    except ConfigKeyError as error:
+        known = list(getattr(error.object_type, "__dataclass_fields__", []))
+        raise UserError(f"{error.full_key} is not a setting.{suggestion(error.key, known)}") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,78 @@
+"""The run's tokenizer: bytes, or any from Hugging Face."""
+
+import hashlib
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.settings import Settings
+
+BYTES = "bytes"
+
+# For chat data and a tokenizer that has no template. It is exported with the model.
+_PLAIN_CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
+
+def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
+    name = settings.data.tokenizer or settings.model.name or BYTES
+    tokenizer = byte_tokenizer() if name == BYTES else _from_pretrained(name)
+    if settings.model.name and name != settings.model.name:
+        require(
+            _own_vocabulary(settings.model.name) in (None, tokenizer.get_vocab()),
+            f"data.tokenizer={name} is not the tokenizer that {settings.model.name} was trained with. "
+            "Set data.tokenizer=null.",
+        )
+    require(
+        tokenizer.eos_token_id is not None or tokenizer.sep_token_id is not None,
+        f"The tokenizer {name} has no token to end a document with. Choose another data.tokenizer.",
+    )
+    if tokenizer.eos_token_id is None:
+        tokenizer.eos_token = tokenizer.sep_token
+    if settings.data.format == "chat" and not tokenizer.chat_template:
+        starts_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos + _PLAIN_CHAT_TEMPLATE
+    return tokenizer
+
+
+def _from_pretrained(name: str) -> PreTrainedTokenizerBase:
+    advice = "Check its name, or give data.tokenizer=bytes, which needs no download."
+    with blame(f"Cannot load the tokenizer {name}", advice):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Given a folder with only a model's config, transformers makes up an empty tokenizer.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no vocabulary.")
+    return tokenizer
+
+
+def _own_vocabulary(model_name: str) -> dict[str, int] | None:
+    try:
+        return _from_pretrained(model_name).get_vocab()
+    except UserError:  # a folder of weights alone
+        return None
+
+
+def byte_tokenizer() -> PreTrainedTokenizerBase:
+    """Token n is byte n of the UTF-8 text, and token 256 ends a document."""
+    core = Tokenizer(models.BPE({character: byte for byte, character in bytes_to_unicode().items()}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>", name_or_path=BYTES)
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Changes whenever the tokenizer's output could, whatever its name."""
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    rules = (
+        json.loads(core.to_str()) | {"padding": None, "truncation": None} if core else tokenizer.get_vocab()
+    )
+    parts = [rules, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
