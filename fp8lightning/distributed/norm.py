@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from fp8lightning.distributed.shards import local
+from fp8lightning.optim.shards import local
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:

@@ -1,0 +1,174 @@
+"""ZeRO stages 1 to 3 on FSDP2: which weights are whole, and when.
+
+FSDP2 splits, gathers and frees the weights. Stages 1 and 2 keep them whole from their first use until the
+optimizer step; stage 3 frees each block after each use. Gradients go their own way, in `scattered`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import wraps
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from fp8lightning.distributed.agreement import Agreement, Task
+from fp8lightning.distributed.blocks import BlockNames, find_blocks
+from fp8lightning.distributed.gather import WeightGather, WeightScales, exact_matrices
+from fp8lightning.distributed.materialize import materialize
+from fp8lightning.distributed.units import Scalars, Unit, make_equal, start
+from fp8lightning.layers.weights import fp8_matrices
+
+
+def shard_mesh(device: torch.device, replicas: int) -> DeviceMesh:
+    """Neighbouring ranks, which usually share a node, shard together."""
+    shape = {"replicate": replicas} if replicas > 1 else {}
+    shape["shard"] = dist.get_world_size() // replicas
+    return init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+
+
+def sharding_of(model: nn.Module) -> "Sharding | None":
+    """A model stays sharded from one Trainer call, or one Trainer, to the next."""
+    return vars(model).get("_fp8_sharding")
+
+
+class Sharding:
+    """Shards `model` in place. `units[0]` is the root: all that is in no block."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        mesh: DeviceMesh,
+        *,
+        blocks: BlockNames | None,
+        static_graph: bool,
+        timeout: timedelta | None = None,
+        restoring: bool = False,
+    ) -> None:
+        self.model, self.device, self.mesh = model, device, mesh
+        self.shard_group = mesh.get_group("shard")
+        self.replicas = mesh.size() // self.shard_group.size()
+
+        modules = find_blocks(model, blocks)
+        for module in (*modules, model):  # one at a time, so that only one is ever whole on the device
+            materialize(model, module, device, restoring)
+            module.to(device)
+            make_equal(module)
+            scalars = {param for param in module.parameters() if param.ndim == 0}
+            fully_shard(module, mesh=self.mesh, reshard_after_forward=False, ignored_params=scalars)
+        self.units = [Unit(module) for module in (model, *modules)]
+        self.scalars = Scalars(model, self.mesh)
+        start(model)
+        self.scalars.release()
+        model.register_forward_pre_hook(self._gather_scalars)
+
+        self.agreement = Agreement(len(self.units) + 1, static_graph, timeout)
+        self._scales = WeightScales(self.shard_group)
+        self._matrices: list[list[Tensor]] = []
+        self._gathers = [
+            WeightGather(unit, index, self.shard_group, self._scales, self.agreement)
+            for index, unit in enumerate(self.units)
+        ]
+        for unit, gather in zip(self.units, self._gathers, strict=True):
+            cast(FSDPModule, unit.module).set_custom_all_gather(gather)  # type: ignore[arg-type]
+        for task in (Task.FORWARD_GATHER, Task.BACKWARD_GATHER):
+            self.agreement.helpers[task] = self._help_gather
+        self._trainable = {shard: shard.requires_grad for unit in self.parts for shard in unit.shards}
+        self._measured = False
+        self.stage = 3
+        vars(model)["_fp8_sharding"] = self
+
+    @property
+    def parts(self) -> list[Unit | Scalars]:
+        return [*self.units, self.scalars]
+
+    def configure(self, stage: int, fp8_gather: bool) -> None:
+        """Set what may differ from one run on this model to the next."""
+        self.stage = stage
+        self.release()
+        for unit in self.units:
+            module = cast(FSDPModule, unit.module)
+            frees = stage == 3 and unit is not self.units[0]
+            module.set_reshard_after_forward(frees, recurse=False)
+            module.set_reshard_after_backward(frees, recurse=False)
+        self._matrices = exact_matrices(self.model) if fp8_gather and self.shard_group.size() > 1 else []
+        if stage == 3:
+            for matrix in fp8_matrices(self.model):
+                matrix.cache = False
+
+    def refresh(self) -> None:
+        """Before a step method, on all ranks. The first after `release` takes the weights' scales."""
+        self.sync_trainable()
+        if not self._measured:
+            self.release()  # a forward pass outside the steps may have gathered
+            self.agreement.settle()
+            self._scales.measure(self._matrices)
+            self._measured = True
+            self._mark_ready()
+        self.scalars.gather()
+
+    def release(self) -> None:
+        """Drop every whole weight, and the scales: the shards are about to be read or changed."""
+        self.sync_trainable()
+        for part in self.parts:
+            part.release()
+        self._scales.clear()
+        self._scales.ready = None
+        self._measured = False
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """Run code that uses the model in place of its forward."""
+        self.refresh()
+        self.units[0].enter()
+        return self.units[0].leave(step())
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """The same for a block of code, after which the model is sharded again."""
+        self.release()
+        self.refresh()
+        self.units[0].enter()
+        yield
+        self.units[0].leave(None)
+        self.agreement.settle()
+        self.release()
+
+    def gather_root(self) -> None:
+        """Continue a step method after `release`."""
+        self.refresh()
+        self.units[0].gather()
+
+    def sync_trainable(self) -> None:
+        """Freezing reaches a shard through the optimizer, or the whole through the module. Pass it on."""
+        for part in self.parts:
+            for shard, whole in part.pairs():
+                was = self._trainable[shard]
+                if shard.requires_grad != was or whole.requires_grad != was:
+                    self._trainable[shard] = shard.requires_grad = whole.requires_grad = not was
+
+    def sync_trainable_after(self, method_name: str) -> None:
+        """For a method of the model that freezes or unfreezes shards in the middle of a step."""
+        method = getattr(self.model, method_name)
+
+        @wraps(method)
+        def synced(*args: Any, **kwargs: Any) -> None:
+            self.sync_trainable()
+            method(*args, **kwargs)
+            self.sync_trainable()
+
+        setattr(self.model, method_name, synced)
+
+    def _mark_ready(self) -> None:
+        if self.device.type == "cuda":
+            self._scales.ready = torch.cuda.current_stream(self.device).record_event()
+
+    def _gather_scalars(self, *_: Any) -> None:
+        self.scalars.gather()
+
+    def _help_gather(self, index: int) -> None:
+        self._gathers[index].run()

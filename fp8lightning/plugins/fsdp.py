@@ -1,0 +1,296 @@
+"""ZeRO stages 1, 2 and 3 on FSDP2."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from fp8lightning.distributed import checkpoint as checkpoints
+from fp8lightning.distributed import states
+from fp8lightning.distributed.accumulate import Accumulator
+from fp8lightning.distributed.blocks import BlockNames
+from fp8lightning.distributed.gradients import Gradients
+from fp8lightning.distributed.scattered import ScatteredGradients
+from fp8lightning.distributed.sharding import Sharding, shard_mesh, sharding_of
+from fp8lightning.optim.adam import FP8Adam
+from fp8lightning.plugins.checkpoint_io import local_path
+from fp8lightning.plugins.strategy import FP8Strategy
+
+
+class FP8FSDPStrategy(FP8Strategy):
+    """Shards an unchanged LightningModule. On one device it wraps nothing.
+
+    Args:
+        accumulate_dtype: Holds the sum over micro-batches: float32, bfloat16 or float16.
+        reduce_dtype: Goes on the wire: the same three, or float8_e4m3fn.
+        stage: 1 shards the optimizer's state, 2 also the gradients, 3 also the weights.
+        replicas: Shard over `world_size / replicas` neighbouring ranks, and replicate across those groups.
+        offload: Keep gradients and optimizer state on the host.
+        blocks: The modules to gather one at a time: classes, class names or globs over module names.
+            By default, the members of the model's outermost lists.
+        fp8_gather: Gather weights as FP8 where that changes no result.
+        static_graph: A promise that all ranks use the same parameters in every step, so they need not check.
+        **kwargs: `timeout`, `process_group_backend` and the plugins that Lightning's strategies take.
+    """
+
+    strategy_name = "fp8_fsdp"
+
+    def __init__(
+        self,
+        accumulate_dtype: torch.dtype | str = torch.float32,
+        reduce_dtype: torch.dtype | str = torch.float32,
+        *,
+        stage: int = 3,
+        replicas: int = 1,
+        offload: bool = False,
+        blocks: BlockNames | str | type[nn.Module] | None = None,
+        fp8_gather: bool = True,
+        static_graph: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.pop("find_unused_parameters", None)  # always handled
+        super().__init__(accumulate_dtype, reduce_dtype, **kwargs)
+        if self._ddp_kwargs:
+            raise TypeError(
+                f"FP8FSDPStrategy has no option {', '.join(self._ddp_kwargs)}. See help(FP8FSDPStrategy)."
+            )
+        if stage not in (1, 2, 3):
+            raise ValueError(
+                f"stage={stage!r} is not a ZeRO stage. Choose 1, 2 or 3, or FP8DDPStrategy for none."
+            )
+        if not isinstance(replicas, int) or replicas < 1:
+            raise ValueError(f"replicas={replicas!r} must be a whole number, 1 or more.")
+        self.stage, self.replicas, self.offload = stage, replicas, offload
+        self.blocks = [blocks] if isinstance(blocks, str | type) else blocks
+        self.fp8_gather, self.static_graph = fp8_gather, static_graph
+        self._sharding: Sharding | None = None
+        self._mesh: DeviceMesh | None = None
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        if sharding := sharding_of(self.module):
+            return sharding.mesh
+        if self._mesh is None:
+            self._mesh = shard_mesh(self.root_device, self.replicas)
+        return self._mesh
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """On all ranks, outside the step methods: lets you call the model's parts, as `generate` does."""
+        if self._sharding is None:
+            yield
+            return
+        with self._sharding.gathered():
+            yield
+
+    # Set-up
+
+    @override
+    def setup_environment(self) -> None:
+        ranks = self.num_processes * self.num_nodes
+        if ranks % self.replicas:
+            raise ValueError(
+                f"replicas={self.replicas} does not divide the {ranks} device(s) of this run. "
+                "Choose a divisor, or more devices."
+            )
+        if (sharding := sharding_of(self.module)) and sharding.replicas != self.replicas:
+            raise ValueError(
+                f"This model is already sharded with replicas={sharding.replicas}. Build it anew."
+            )
+        if ranks > 1 and self._start_method != "popen":
+            raise ValueError(
+                "A sharded model cannot return to the process that spawned it. Leave start_method out."
+            )
+        for callback in self.module.trainer.callbacks if ranks > 1 else ():  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                raise ValueError(
+                    f"{type(callback).__name__} needs whole weights. Use FP8DDPStrategy with it."
+                )
+        super().setup_environment()
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """`trainer.init_module(empty_init=True)` builds on the meta device."""
+        with (
+            torch.device("meta") if empty_init else self.root_device,
+            self.precision_plugin.tensor_init_context(),
+        ):
+            yield
+
+    @override
+    def _place_model(self, restoring: bool) -> None:
+        if self.world_size == 1:
+            super()._place_model(restoring)
+            return
+        self._sharding = sharding_of(self.module)
+        if self._sharding is None:
+            self._sharding = Sharding(
+                self.module,
+                self.root_device,
+                self.mesh,
+                blocks=self.blocks,
+                static_graph=self.static_graph,
+                timeout=self._timeout,
+                restoring=restoring,
+            )
+            for toggle in ("toggle_optimizer", "untoggle_optimizer"):
+                self._sharding.sync_trainable_after(toggle)
+        self._sharding.configure(self.stage, self.fp8_gather)
+
+    @override
+    def _reduced_gradients(self, totals: Accumulator) -> Gradients:
+        assert self._sharding is not None
+        return ScatteredGradients(
+            self._sharding, totals, self.reduce_dtype, not self.module.automatic_optimization
+        )
+
+    @override
+    def teardown(self) -> None:
+        if self.world_size == 1:
+            super().teardown()
+            return
+        # The shards stay on their devices, for the next call.
+        self._close_gradients()
+        self._release()
+        assert self.cluster_environment is not None and self.accelerator is not None
+        for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            plugin.teardown()
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if "DTensor" in str(exception):
+            exception.add_note(
+                "FP8FSDPStrategy: a block's weights are whole only inside that block's forward, and the "
+                "others only inside the step methods. Name modules that are called as a whole with "
+                "blocks=[...], or wrap the code in `with trainer.strategy.gathered():`."
+            )
+
+    # Training
+
+    def _run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = partial(step, *args, **kwargs)
+        return call() if self._sharding is None else self._sharding.run(call)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(super().training_step, *args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(super().validation_step, *args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(super().test_step, *args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(super().predict_step, *args, **kwargs)
+
+    def _release(self) -> None:
+        if self._sharding is not None:
+            self._sharding.release()
+
+    @override
+    def _after_last_backward(self, optimizer: Optimizer | None) -> None:
+        assert self._gradients is not None
+        if self.module.automatic_optimization:
+            self._release()  # hooks find the gradients on `module.parameters()`
+            optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+            if self.offload and isinstance(optimizer, FP8Adam) and self._clips_on_host():
+                params = [param for group in optimizer.param_groups for param in group["params"]]
+                optimizer.gradients = {**(optimizer.gradients or {}), **self._gradients.hand_over(params)}
+        super()._after_last_backward(optimizer)
+
+    def _clips_on_host(self) -> bool:
+        """Lightning's own precisions look for gradients only in `.grad`, which must be on the device."""
+        from fp8lightning.plugins.precision import FP8Precision
+
+        return isinstance(self.precision_plugin, FP8Precision)
+
+    @override
+    def _before_update(self, optimizer: Optimizer) -> None:
+        super()._before_update(optimizer)
+        self._release()
+        if self.offload and not isinstance(optimizer, FP8Adam):
+            states.move_state(optimizer, self.root_device)
+
+    @override
+    def optimizer_step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        model: pl.LightningModule | nn.Module | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self.offload:
+            self._place_state(optimizer)
+            if isinstance(optimizer, FP8Adam):
+                optimizer.gradients = None
+        self._release()
+        if self._sharding is not None and not self.module.automatic_optimization:
+            self._sharding.gather_root()  # `training_step` goes on
+        return result
+
+    @override
+    def _settle(self) -> None:
+        if self._sharding is not None:
+            self._sharding.agreement.settle()
+
+    def _start_loop(self) -> None:
+        if self._sharding is not None:
+            self._settle()
+            self._sharding.release()  # a callback may have changed the weights
+            self._sharding.refresh()  # now, as a rank may have no batch
+
+    def _end_loop(self) -> None:
+        self._settle()
+        self._release()
+
+    on_validation_start = on_test_start = on_predict_start = _start_loop
+    on_validation_end = on_test_end = on_predict_end = _end_loop
+
+    # Checkpoints
+
+    @override
+    def full_state_dict(self) -> dict[str, Any]:
+        self._end_loop()
+        return super().full_state_dict()
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._end_loop()
+        return super().lightning_module_state_dict()
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None
+    ) -> None:
+        if self._sharding is None:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif (path := local_path(filepath)) is None or storage_options is not None:
+            raise ValueError(
+                f"Cannot save shards to {filepath}. Give a plain path on a file system that all ranks share."
+            )
+        else:
+            checkpoints.save_sharded(checkpoint, path)
+
+    @override
+    def _read_checkpoint(self, path: _PATH, weights_only: bool | None) -> dict[str, Any]:
+        if self.world_size == 1:
+            return super()._read_checkpoint(path, weights_only)
+        return checkpoints.load(
+            path, partial(states.empty_on_host, self.mesh), weights_only, not self._fitting
+        )
