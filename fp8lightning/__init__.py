@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fp8lightning.backends.conversion import convert as convert
+    from fp8lightning.backends.conversion import revert as revert
     from fp8lightning.optim.adam import FP8Adam as FP8Adam
     from fp8lightning.optim.adam import FP8AdamW as FP8AdamW
     from fp8lightning.plugins.ddp import FP8DDPStrategy as FP8DDPStrategy
@@ -23,6 +24,7 @@ _HOMES = {
     "FP8Monitor": "plugins.monitor",
     "FP8Precision": "plugins.precision",
     "convert": "backends.conversion",
+    "revert": "backends.conversion",
 }
 __all__ = list(_HOMES)
 

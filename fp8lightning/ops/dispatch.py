@@ -4,10 +4,15 @@ GPU compilers have miscompiled these kernels without a word (docs/architecture.m
 runs once beside its definition before it touches a user's tensor.
 """
 
+import functools
 from collections.abc import Callable, Hashable
+from importlib import import_module
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _KERNEL_DEVICES = {"cuda"}
 _checked: set[Hashable] = set()
@@ -18,8 +23,46 @@ class KernelMismatchError(RuntimeError):
 
 
 def runs_kernels(tensor: Tensor) -> bool:
-    """Whether ops on this tensor run their kernels rather than their definitions."""
-    return tensor.device.type in _KERNEL_DEVICES
+    """Whether ops on this tensor run their kernels rather than their definitions.
+
+    torch.compile gets the definitions, which it fuses with their neighbours.
+    """
+    return not torch.compiler.is_compiling() and tensor.device.type in _KERNEL_DEVICES
+
+
+def op(kernel_module: str) -> Callable[[Definition], Definition]:
+    """Mark a definition whose kernel is the function of the same name in `kernels.<kernel_module>`.
+
+    That module also has `sample_<name>`, which takes a call's arguments and returns the variant that
+    they select, and a function that builds small arguments for the same variant.
+    """
+
+    def decorate(definition: Definition) -> Definition:
+        name = definition.__name__
+
+        @functools.wraps(definition)
+        def dispatch(*args: Any) -> Any:
+            if not runs_kernels(args[0]):
+                return definition(*args)
+            kernels = import_module(f"fp8lightning.ops.kernels.{kernel_module}")
+            kernel = getattr(kernels, name)
+            variant, sample = getattr(kernels, f"sample_{name}")(*args)
+            with torch.cuda.device_of(args[0]):
+                check_once((name, *variant), lambda: _assert_close(kernel(*sample()), definition(*sample())))
+                return kernel(*args)
+
+        return cast(Definition, dispatch)
+
+    return decorate
+
+
+def _assert_close(actual: Tensor | tuple[Tensor, ...], expected: Tensor | tuple[Tensor, ...]) -> None:
+    if isinstance(actual, Tensor) and isinstance(expected, Tensor):
+        rtol = max(2 * torch.finfo(expected.dtype).eps, 1e-4)
+        torch.testing.assert_close(actual, expected, rtol=rtol, atol=1e-5 * expected.abs().max().item())
+    else:
+        for pair in zip(actual, expected, strict=True):
+            _assert_close(*pair)
 
 
 def check_once(variant: Hashable, check: Callable[[], None]) -> None:

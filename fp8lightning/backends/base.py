@@ -1,0 +1,62 @@
+"""What a back end provides."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fp8lightning.backends.options import Options
+from fp8lightning.layers.linear import Engine
+
+
+class Backend:
+    """A way to run FP8 matmuls. Its constructor refuses options that it lacks."""
+
+    summary: str  # its scaling scheme and settings, for the report
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+            return
+        if device.type not in ("cpu", "meta"):
+            name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+            raise RuntimeError(
+                f"{name} has no FP8 matmuls. Use an NVIDIA Ada, Hopper or later GPU; or the CPU, which "
+                "emulates them; or Lightning's precision='bf16-mixed' in place of this plugin."
+            )
+
+    def engine(self, name: str, layer: nn.Module) -> Engine:
+        """What will multiply for one linear layer."""
+        raise NotImplementedError
+
+    def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
+        """Speed up the model round its converted layers. Returns what became of each module concerned."""
+        return {}
+
+    def forward_context(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def backward_context(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def refuse_native_options(self) -> None:
+        if self.options.recompute_mlp:
+            raise ValueError(
+                "recompute_mlp needs backend='native'. With another, use activation checkpointing."
+            )
+
+
+def multiply_padded(
+    multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, multiple: int
+) -> Tensor:
+    """`multiply(x, weight)` for a library that needs every size to be a multiple. Weight is [out, in]."""
+    (tokens, inner), width = x.shape, weight.shape[0]
+    if tokens % multiple or inner % multiple:
+        x = F.pad(x, (0, -inner % multiple, 0, -tokens % multiple))
+    if width % multiple or inner % multiple:
+        weight = F.pad(weight, (0, -inner % multiple, 0, -width % multiple))
+    return multiply(x, weight)[:tokens, :width].contiguous()

@@ -1,0 +1,152 @@
+"""Converting a model in place. The Trainer's plugin, Fabric's and a bare loop all come through here."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8lightning.backends.base import Backend
+from fp8lightning.backends.options import Options, check_choice
+from fp8lightning.backends.report import Report, announce
+from fp8lightning.backends.selection import select
+from fp8lightning.layers.linear import FP8Linear
+from fp8lightning.layers.matmuls import Matmuls
+from fp8lightning.layers.mixin import Mixin, mix_in, take_out
+from fp8lightning.layers.weights import fp8_matrices
+
+_BACKENDS = {
+    "native": "fp8lightning.backends.native:NativeBackend",
+    "torchao": "fp8lightning.backends.torchao:TorchaoBackend",
+    "transformer_engine": "fp8lightning.backends.transformer_engine:TransformerEngineBackend",
+}
+
+
+def convert(model: nn.Module, **options: Any) -> "Conversion":
+    """Give `model` FP8 matmuls, in place, for a training loop of your own. Move it to its device first.
+
+    The options are those of `FP8Precision` that concern the model.
+    """
+    conversion = Conversion(Options.of(options))
+    conversion.apply(model, device_of(model))
+    return conversion
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((param.device for param in model.parameters()), torch.device("cpu"))
+
+
+def revert(model: nn.Module) -> None:
+    """Give a converted model its ordinary layers back. Its weights keep their dtype."""
+    for module in model.modules():
+        take_out(module)
+
+
+class Conversion:
+    """One set of options, and the models that it has been applied to."""
+
+    def __init__(self, options: Options) -> None:
+        check_choice("backend", options.backend, _BACKENDS)
+        self.options = options
+        self.backend: Backend = resolve_name(_BACKENDS[options.backend])(options)
+        self.report: Report | None = None  # of the latest model
+        self._device_type = "cpu"
+        self.compute_dtype: torch.dtype | None = None
+        self.has_fp16_gradients = False
+        self._engines: dict[nn.Module, object] = {}
+        self._matmuls: list[Matmuls] = []
+
+    def prepare(self, model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
+        """The part of `apply` that needs no device: choose the layers, and cast the weights."""
+        selection = select(model, self.options.exclude, self.options.keep_ends)
+        if self.options.weight_dtype is not None:
+            _cast_weights(model, self.options.weight_dtype)
+        return selection
+
+    def apply(self, model: nn.Module, device: torch.device) -> None:
+        """Convert `model`, which will run on `device`. Applied again, it changes only what has changed."""
+        self.backend.check_device(device)
+        layers, wide = self.prepare(model)
+        self._set_dtypes(model, device)
+        converted = {m: m.fp8 for m in model.modules() if isinstance(m, FP8Linear) and m.fp8 is not None}
+        wanted = {layer: self._engines.get(layer) for layer in layers.values()}
+        if self.report is not None and converted == wanted and self._device_type == device.type:
+            return
+
+        revert(model)
+        self._device_type = device.type
+        self._engines = {layer: self.backend.engine(name, layer) for name, layer in layers.items()}
+        for layer, engine in self._engines.items():
+            mix_in(layer, FP8Linear, engine)
+        _leave_fast_paths(model)
+        outcomes = self.backend.finish(model, device)
+        self._matmuls = [matmuls for matrix in fp8_matrices(model) for matmuls in matrix.matmuls]
+
+        where = device.type if device.type == "cuda" else "emulated on the CPU"
+        summary = f"{self.backend.summary}; {where}; autocast: {self.compute_dtype or 'off'}"
+        self.report = Report(self.options.backend, summary, list(layers), wide, outcomes)
+        announce(self.report)
+
+    def _set_dtypes(self, model: nn.Module, device: torch.device) -> None:
+        dtypes = {param.dtype for param in model.parameters()}
+        self.compute_dtype = self.options.compute_dtype
+        if self.compute_dtype == "auto":
+            # On a CPU, 16-bit matmuls are slow; but 16-bit weights need autocast to meet fp32 inputs.
+            narrow = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), None)
+            self.compute_dtype = torch.bfloat16 if device.type == "cuda" else narrow
+        self.has_fp16_gradients = torch.float16 in (self.compute_dtype, *dtypes)
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        """For each forward pass: autocast, and whatever the back end needs."""
+        device = "cuda" if self._device_type == "cuda" else "cpu"
+        autocast = torch.autocast(device, self.compute_dtype, self.compute_dtype is not None)
+        with autocast, self.backend.forward_context():
+            yield
+
+    def backward_context(self) -> AbstractContextManager[object]:
+        """For each backward pass. Only delayed scaling needs it."""
+        return self.backend.backward_context()
+
+    def set_caching(self, on: bool) -> None:
+        for matmuls in self._matmuls:
+            matmuls.set_caching(on and self.options.cache_weights)
+
+    @contextmanager
+    def cached_weights(self) -> Iterator[None]:
+        """For the micro-batches of one optimizer step: cast each weight once. Leave it before the step."""
+        self.set_caching(True)
+        try:
+            yield
+        finally:
+            self.set_caching(False)
+
+
+def _cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Parameters only, as a buffer such as RoPE's frequencies must keep its precision."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            continue  # its kernels refuse 16-bit parameters beside fp32 running statistics
+        for param in module.parameters(recurse=False):
+            if param.is_floating_point() and param.dtype != dtype:
+                if type(param) not in (nn.Parameter, nn.UninitializedParameter):
+                    raise ValueError(
+                        f"weight_dtype cannot change a {type(param).__name__} weight. Cast the model before "
+                        "it is sharded, or let FP8FSDPStrategy shard it."
+                    )
+                param.grad = None
+                param.data = param.data.to(dtype)
+
+
+def _leave_fast_paths(model: nn.Module) -> None:
+    """In eval mode, torch's encoder would multiply by its layers' weights itself, and not in FP8."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
+            isinstance(part, Mixin) for part in module.modules()
+        ):
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                module.activation_relu_or_gelu = 0

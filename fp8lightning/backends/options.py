@@ -1,0 +1,65 @@
+"""The options of a conversion, checked once, whichever interface they come through."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Options:
+    """docs/plugin.md explains each. None stands for the back end's own choice."""
+
+    backend: str = "native"
+    scaling: Any = None
+    exclude: Any = ()
+    keep_ends: bool = True
+    fast_accum: str | None = None
+    grad_format: str | None = None
+    weight_dtype: Any = None
+    compute_dtype: Any = "auto"
+    cache_weights: bool = True
+    fuse: bool = True
+    recompute_mlp: bool = False
+    head_chunk: int = 8192
+
+    @classmethod
+    def of(cls, given: dict[str, Any], others: Collection[str] = ()) -> "Options":
+        """`others` are the caller's own options, for the message about a misspelt one."""
+        names = [field.name for field in fields(cls)]
+        for name in given:
+            check_choice("option", name, [*names, *others])
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        check_choice("fast_accum", self.fast_accum, [None, "forward", "all", "none"])
+        check_choice("grad_format", self.grad_format, [None, "e5m2", "e4m3"])
+        for name in ("keep_ends", "cache_weights", "fuse", "recompute_mlp"):
+            check_choice(name, getattr(self, name), [True, False])
+        self.weight_dtype = _dtype("weight_dtype", self.weight_dtype, [None])
+        self.compute_dtype = _dtype("compute_dtype", self.compute_dtype, ["auto", "off", None])
+        if self.compute_dtype in ("off", torch.float32):
+            self.compute_dtype = None
+        if not isinstance(self.head_chunk, int) or self.head_chunk < 1:
+            raise ValueError(f"head_chunk is a number of tokens, 1 or more, not {self.head_chunk!r}.")
+        if not callable(self.exclude):
+            patterns = self.exclude or ()
+            self.exclude = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)
+            if isinstance(patterns, str):
+                self.exclude = (patterns,)
+            if not all(isinstance(pattern, str) for pattern in self.exclude):
+                raise TypeError("exclude takes globs over module names, or a function of (name, module).")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"Unknown {name} {value!r}. Choose from {', '.join(map(repr, choices))}.")
+
+
+def _dtype(name: str, value: Any, special: list[str | None]) -> Any:
+    if value not in _DTYPES.values():
+        check_choice(name, value, [*_DTYPES, *special])
+    return _DTYPES.get(value, value)

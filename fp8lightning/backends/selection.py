@@ -1,0 +1,144 @@
+"""Which layers go to FP8, and why the others do not."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fp8lightning.layers.mixin import plain_class
+
+_INSIDE_ATTENTION = "nn.MultiheadAttention multiplies by its weights itself"
+_ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
+_ROUTER = re.compile(r"router|gate|gating|gating_network|shared_expert_gate")
+
+
+def select(
+    model: nn.Module, exclude: tuple[str, ...] | Callable[[str, nn.Module], bool], keep_ends: bool
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """The layers to convert by name, and by name the reason why each other matmul stays wide."""
+    names: dict[nn.Module, list[str]] = defaultdict(list)  # a module may be registered twice
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    by_name = {name: module for module, aliases in names.items() for name in aliases}
+    layers = [module for module in names if _linear_class(module)]
+
+    roles = {layer: _role(names[layer], by_name) for layer in layers}
+    excluded = _excluded(exclude, {layer: names[layer] for layer in layers})
+    ends = _ends(list(names), [layer for layer in layers if not roles[layer]]) if keep_ends else {}
+    chosen, wide = {}, {}
+    for layer in layers:
+        if reason := _obstacle(layer) or roles[layer] or excluded.get(layer) or ends.get(layer):
+            wide[names[layer][0]] = reason
+        else:
+            chosen[names[layer][0]] = layer
+    for module, (name, *_) in names.items():
+        wide.update(_other_matmuls(name, module))
+    return chosen, wide
+
+
+def _linear_class(module: nn.Module) -> type[nn.Module] | None:
+    # A model that has a Conv1D has imported transformers already.
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    return next((cls for cls in (nn.Linear, conv1d) if isinstance(module, cls)), None)
+
+
+def _obstacle(layer: Any) -> str | None:
+    """What makes the layer more than a matmul by its own weight."""
+    base, parameters = _linear_class(layer), dict(layer.named_parameters())
+    assert base is not None
+    if parametrize.is_parametrized(layer) or "weight" not in parameters:
+        return "its weight is parametrized"
+    if plain_class(layer).forward is not base.forward or "forward" in vars(layer):
+        return "it has a forward of its own"
+    if parameters.keys() - {"weight", "bias"}:
+        return "it has parameters of its own"
+    if isinstance(layer.weight, nn.UninitializedParameter):
+        return "it is lazy, and has no weight yet"
+    if layer.weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"its weight is {layer.weight.dtype}"
+    if type(layer.weight.data).__name__ not in ("Tensor", "DTensor", "FakeTensor"):
+        return f"its weight is a {type(layer.weight.data).__name__}"
+    return "it has no weights" if layer.weight.numel() == 0 else None
+
+
+def _role(names: list[str], by_name: dict[str, nn.Module]) -> str | None:
+    """What the layer is for, if that keeps it out of FP8."""
+    for name in names:
+        if _ADAPTER.search(name):
+            return "LoRA adapter"
+        for path in _lineage(name):
+            module, (parent, _, last) = by_name[path], path.rpartition(".")
+            if isinstance(module, nn.MultiheadAttention):
+                return _INSIDE_ATTENTION
+            if any(cls.__module__ == "torchmetrics.metric" for cls in type(module).__mro__):
+                return "part of a metric"
+            beside_experts = any("expert" in child for child in by_name[parent]._modules)
+            if type(module).__name__.endswith("Router") or (beside_experts and _ROUTER.fullmatch(last)):
+                return "expert router"
+    return None
+
+
+def _lineage(name: str) -> Iterator[str]:
+    """The name, and those of the modules that hold it, down to the model's own, which is empty."""
+    parts = name.split(".")
+    return (".".join(parts[:end]) for end in range(len(parts), -1, -1))
+
+
+def _excluded(
+    exclude: tuple[str, ...] | Callable[[str, nn.Module], bool], names: dict[nn.Module, list[str]]
+) -> dict[nn.Module, str]:
+    # torch.compile adds `_orig_mod` to names; a pattern may have it or not.
+    names = {
+        layer: [*aliases, *(n.replace("_orig_mod.", "") for n in aliases)] for layer, aliases in names.items()
+    }
+    if callable(exclude):
+        return {x: "excluded" for x in names if any(exclude(name, x) for name in dict.fromkeys(names[x]))}
+    excluded = {}
+    for pattern in exclude:
+        found = [
+            x for x in names if any(fnmatchcase(path, pattern) for n in names[x] for path in _lineage(n))
+        ]
+        if not found and pattern != "*":
+            every = [aliases[-1] for aliases in names.values()]
+            close = [name for name in every if pattern.strip("*.") in name] or get_close_matches(
+                pattern, every
+            )
+            raise ValueError(
+                f"The exclude pattern {pattern!r} matches no linear layer and no module that holds one. "
+                f"A pattern must match a whole name, such as {', '.join(map(repr, (close or every)[-3:]))}; "
+                "'*' stands for any part of it."
+            )
+        excluded.update(dict.fromkeys(found, f"excluded by {pattern!r}"))
+    return excluded
+
+
+def _ends(modules: list[nn.Module], layers: list[nn.Module]) -> dict[nn.Module, str]:
+    if not layers:
+        return {}
+    ends = {}
+    if not any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in modules[: modules.index(layers[0])]):
+        ends[layers[0]] = "input layer (keep_ends)"
+    # A LightningModule may hold several Hugging Face models, or a head that is not registered last.
+    heads = [m.get_output_embeddings() for m in modules if hasattr(type(m), "get_output_embeddings")]
+    return ends | dict.fromkeys([layers[-1], *heads], "output layer (keep_ends)")
+
+
+def _other_matmuls(name: str, module: nn.Module) -> Iterator[tuple[str, str]]:
+    """Weights that are multiplied outside any linear layer, and that a user may expect to be in FP8."""
+    kind = f"{name} {type(module).__name__}".lower()
+    for own_name, weight in module.named_parameters(prefix=name, recurse=False):
+        if isinstance(weight, nn.UninitializedParameter) or _linear_class(module):
+            continue
+        if isinstance(module, nn.MultiheadAttention) and weight.dim() == 2:
+            yield own_name, _INSIDE_ATTENTION
+        elif weight.dim() == 3 and ("expert" in kind or "moe" in kind):
+            yield own_name, "experts stored as one 3-D parameter"
+        elif weight.dim() == 2 and kind.endswith("router"):
+            yield own_name, "expert router"

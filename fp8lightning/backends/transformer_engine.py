@@ -1,0 +1,139 @@
+"""The Transformer Engine back end."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8lightning.backends.base import Backend, multiply_padded
+from fp8lightning.backends.options import Options, check_choice
+from fp8lightning.layers.linear import is_transposed
+
+try:
+    import transformer_engine.pytorch as te
+    from transformer_engine.common import recipe as recipes
+except (ImportError, OSError, RuntimeError) as error:  # the last two: it lacks its CUDA libraries
+    raise ImportError(
+        "backend='transformer_engine' needs Transformer Engine and its CUDA libraries. Install the extra "
+        "from the checkout (pip install --no-build-isolation '.[transformer-engine]'), or choose "
+        "backend='native' or 'torchao'."
+    ) from error
+
+_SCHEMES = {
+    "current": recipes.Float8CurrentScaling,
+    "tensorwise": recipes.Float8CurrentScaling,
+    "delayed": recipes.DelayedScaling,
+    "block": recipes.Float8BlockScaling,
+    "mxfp8": recipes.MXFP8BlockScaling,
+}
+
+
+class _Passes:
+    """The forward and backward passes now under way. Transformer Engine's own state is global too."""
+
+    depth = 0
+    backward_ran = False
+
+
+class TransformerEngineLinear:
+    """Lends a layer's weight to a `te.Linear` for each call.
+
+    That module is no part of the model, so ties, frozen weights and state_dict keys stay as they are.
+    """
+
+    def __init__(self, recipe: Any, transposed: bool) -> None:
+        self.recipe, self.transposed = recipe, transposed
+        self._linear: nn.Module | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_linear": None}
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if self.recipe.delayed() and torch.is_grad_enabled() and not _Passes.depth:
+            raise RuntimeError(
+                "Delayed scaling must know where a pass begins and ends. Run the forward pass inside "
+                "`conversion.forward_context()` and the backward pass inside `conversion.backward_context()`."
+            )
+        weight = weight.t().contiguous() if self.transposed else weight
+        output = multiply_padded(self._multiply, x.to(dtype), weight, 32)  # MXFP8's block
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._linear is None:
+            self._linear = te.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        # Entered at every layer, so that a recomputed forward pass is in FP8 too.
+        with _fp8_context(self.recipe):
+            return torch.func.functional_call(self._linear, {"weight": weight}, (x,))
+
+
+def _fp8_context(recipe: Any) -> AbstractContextManager[object]:
+    # Every rank holds data of its own in all our strategies, so amaxes are reduced over all of them.
+    group = torch.distributed.group.WORLD if torch.distributed.is_initialized() else None
+    return te.autocast(enabled=True, recipe=recipe, amax_reduction_group=group)
+
+
+class TransformerEngineBackend(Backend):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.refuse_native_options()
+        scheme = options.scaling or "current"
+        if isinstance(scheme, recipes.Recipe):
+            self.recipe, scheme = copy.copy(scheme), "your own"
+        else:
+            check_choice("scaling for backend='transformer_engine':", scheme, [*_SCHEMES, recipes.Recipe])
+            self.recipe = _SCHEMES[scheme]()
+        if options.grad_format is not None:
+            self.recipe.fp8_format = (
+                recipes.Format.E4M3 if options.grad_format == "e4m3" else recipes.Format.HYBRID
+            )
+        if options.fast_accum is not None:
+            if self.recipe.float8_block_scaling() and options.fast_accum != "none":
+                raise ValueError(
+                    "Block scaling has no fast accumulation. Leave fast_accum out, or use 'none'."
+                )
+            # te.Linear reads these from any recipe that has them, declared or not.
+            self.recipe.fp8_gemm_fprop = recipes.MMParams(use_split_accumulator=options.fast_accum == "none")
+            backward = recipes.MMParams(use_split_accumulator=options.fast_accum != "all")
+            self.recipe.fp8_gemm_dgrad = self.recipe.fp8_gemm_wgrad = backward
+        self.summary = f"{scheme} scaling ({self.recipe})"
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise RuntimeError("Transformer Engine needs a GPU. On a CPU use backend='native' or 'torchao'.")
+        super().check_device(device)
+        available, reason = te.is_fp8_available(return_reason=True)
+        if self.recipe.mxfp8():
+            available, reason = te.is_mxfp8_available(return_reason=True)
+        elif self.recipe.float8_block_scaling():
+            available, reason = te.is_fp8_block_scaling_available(return_reason=True)
+        if not available:
+            raise RuntimeError(f"{reason} Choose scaling='current' or 'delayed', or another back end.")
+
+    def engine(self, name: str, layer: nn.Module) -> TransformerEngineLinear:
+        return TransformerEngineLinear(self.recipe, is_transposed(layer))
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        """Delayed scaling updates its scales on leaving the outermost context with gradients enabled.
+
+        We let it do so only after a backward pass, so that recomputation finds the forward's scales.
+        """
+        context = _fp8_context(self.recipe)
+        context.__enter__()
+        _Passes.depth += 1
+        try:
+            yield
+        finally:
+            _Passes.depth -= 1
+            with torch.set_grad_enabled(_Passes.backward_ran):
+                context.__exit__(None, None, None)
+            _Passes.backward_ran &= _Passes.depth > 0
+
+    @contextmanager
+    def backward_context(self) -> Iterator[None]:
+        with self.forward_context():
+            yield
+            _Passes.backward_ran = True

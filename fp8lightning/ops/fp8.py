@@ -1,0 +1,64 @@
+"""FP8 matrices: their formats, their scales and their layout in memory."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+# The bits of each format's largest value as a float32: 448 and 57344.
+LIMIT_BITS = {E4M3: 0x43E00000, E5M2: 0x47600000}
+
+
+class Cast(NamedTuple):
+    """A matrix in FP8: `rows * scale`.
+
+    An FP8 matmul wants both operands contiguous along the inner size, and training multiplies each
+    matrix along both of its sizes. So it is kept in up to two layouts, each padded with zeros to
+    multiples of 16.
+    """
+
+    rows: Tensor | None  # [height, width]
+    columns: Tensor | None  # [width, height]
+    scale: Tensor  # a power of two; NaN if the matrix held any non-finite value
+
+    def transposed(self) -> "Cast":
+        return Cast(self.columns, self.rows, self.scale)
+
+    def dequantized(self) -> Tensor:
+        """The padded matrix in float32."""
+        codes = self.rows if self.columns is None else self.columns.t()
+        assert codes is not None
+        return codes.float() * self.scale
+
+
+def padded(size: int) -> int:
+    """The next size that an FP8 matmul accepts."""
+    return (size + 15) // 16 * 16
+
+
+def empty_codes(like: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((padded(height), padded(width)), dtype=dtype)
+
+
+def pad_matrix(matrix: Tensor) -> Tensor:
+    """`matrix` with zeros appended up to sizes that an FP8 matmul accepts."""
+    height, width = matrix.shape
+    if height % 16 == 0 and width % 16 == 0:
+        return matrix
+    return F.pad(matrix, (0, padded(width) - width, 0, padded(height) - height))
+
+
+def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """The largest power of two by which `amax` can be multiplied and stay in `dtype`'s range."""
+    exponent = (LIMIT_BITS[dtype] - amax.float().abs().view(torch.int32)) >> 23
+    scale = ((exponent.clamp(max=126) + 127) << 23).view(torch.float32)
+    return torch.where(amax.isfinite(), scale, torch.nan)
+
+
+def quantize(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """The codes of `values * scale`, saturating as a GPU's conversion does."""
+    limit = torch.finfo(dtype).max
+    return (values.float() * scale).clamp_(-limit, limit).to(dtype)

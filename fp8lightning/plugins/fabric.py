@@ -1,0 +1,86 @@
+"""Fabric's precision plugin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from lightning.fabric.plugins.precision import Precision
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from fp8lightning.backends.conversion import device_of
+from fp8lightning.optim.adam import VERSION_KEY, FP8Adam
+from fp8lightning.optim.state import state_layout
+from fp8lightning.plugins.precision_core import PrecisionCore
+
+
+class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
+    """`FP8Precision` for Fabric, with the same arguments: `Fabric(plugins=[FP8FabricPrecision()])`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._models = nn.ModuleList()
+        self._unplaced: list[nn.Module] = []
+        self._adopted: WeakSet[Optimizer] = WeakSet()
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        self._models.append(module)
+        if torch.cuda.is_available() and device_of(module).type != "cuda":
+            # Fabric moves the model after this call, and does not say where to.
+            self.conversion.prepare(module)
+            self._unplaced.append(module)
+        else:
+            self._convert(module, device_of(module))
+        return module
+
+    @override
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        while self._unplaced:
+            module = self._unplaced.pop()
+            self._convert(module, device_of(module))
+        with super().forward_context():
+            yield
+
+    @override
+    def backward(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        with self.conversion.backward_context():
+            super().backward(self.guard.scaled(tensor), *args, **kwargs)
+
+    @override
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        self.guard.measure_before_clipping(optimizer)
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Any = None, **kwargs: Any) -> Any:
+        if optimizer not in self._adopted:  # Fabric shows a plugin no optimizer before its first step
+            _restore_state_dtypes(optimizer)
+            self.guard.adopt(optimizer)
+            self._adopted.add(optimizer)
+
+        def prepare_gradients() -> Any:
+            loss = None if closure is None else closure()
+            self._before_step(self._models)
+            return loss
+
+        return self.guard.step(optimizer, self._models, prepare_gradients, **kwargs)
+
+
+def _restore_state_dtypes(optimizer: Optimizer) -> None:
+    """A plain Adam that has loaded FP8 state has cast it to the weights' dtype. float32 loses nothing."""
+    if isinstance(optimizer, FP8Adam):
+        return
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if VERSION_KEY in group and (state := optimizer.state.get(param)):
+                if param.dtype != torch.float32:
+                    raise ValueError(
+                        f"torch's {type(optimizer).__name__} has rounded the FP8 state that it loaded to "
+                        f"{param.dtype}. Build fp8lightning's FP8AdamW or FP8Adam, and load it again."
+                    )
+                for key, (_, dtype) in state_layout(param, group["amsgrad"]).items():
+                    state[key] = state[key].to(dtype)

@@ -1,0 +1,118 @@
+"""The Trainer's precision plugin."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from fp8lightning.distributed.norm import gradients_of
+from fp8lightning.distributed.shards import local
+from fp8lightning.layers.pending import resolve_pending
+from fp8lightning.plugins.precision_core import PrecisionCore
+
+
+class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
+    """FP8 matmuls and FP8 Adam state for an unchanged LightningModule: `Trainer(plugins=[FP8Precision()])`.
+
+    Args:
+        backend: "native", "torchao" or "transformer_engine".
+        scaling: the back end's scheme by name, or its own config object. The default is tensorwise.
+        exclude: globs over module names, or a function of (name, module), for layers to keep wide.
+        keep_ends: keep the output layer wide, and the first one unless an embedding comes before it.
+        fast_accum: which matmuls accumulate fast: "forward" (the default), "all" or "none".
+        grad_format: "e5m2" or "e4m3". The default is the scheme's own.
+        fp8_optimizer: give a plain Adam or AdamW FP8 state.
+        weight_dtype: cast the parameters, not the buffers, to "bf16", "fp16" or "fp32".
+        compute_dtype: autocast to "bf16" or "fp16", or None. By default bf16 on a GPU, and off on a CPU.
+        cache_weights: cast each weight once per optimizer step, for two more bytes a parameter.
+        fuse: use the native back end's fused layers, or compile the torchao back end's blocks.
+        recompute_mlp: in fused blocks, multiply out the MLP's first half again rather than keep it.
+        head_chunk: how many tokens' logits exist at a time.
+        max_skipped_steps: stop after about this many steps in a row with non-finite gradients.
+    """
+
+    _automatic = True
+    _step_follows_clipping = False
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        assert isinstance(module, LightningModule)
+        self._automatic = module.automatic_optimization
+        self._convert(module, module.trainer.strategy.root_device)
+        return module
+
+    @override
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        for optimizer in optimizers:
+            self.guard.adopt(optimizer)
+        return model, optimizers, lr_schedulers
+
+    @override
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        # Under manual optimization, a step may change weights in ways that we cannot see.
+        with self._step_context(caching=self._automatic):
+            yield
+
+    @override
+    @contextmanager
+    def val_step_context(self) -> Iterator[None]:
+        with self._step_context(caching=False):  # averaged weights may have been swapped in
+            yield
+
+    test_step_context = predict_step_context = val_step_context
+
+    @contextmanager
+    def _step_context(self, caching: bool) -> Iterator[None]:
+        self.conversion.set_caching(caching)
+        with self.forward_context():
+            yield
+        resolve_pending()
+
+    @override
+    def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
+        return super().pre_backward(self.guard.scaled(tensor), module)
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        with self.conversion.backward_context():
+            super().backward(*args, **kwargs)
+
+    @override
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        def prepare_gradients() -> Any:
+            loss = closure()
+            self._before_step(model)
+            self.guard.unscale(optimizer)
+            self._after_closure(model, optimizer)
+            return loss
+
+        return self.guard.step(optimizer, model, prepare_gradients, **kwargs)
+
+    @override
+    def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        self._step_follows_clipping = not is_overridden("configure_gradient_clipping", model, LightningModule)
+        try:
+            super()._clip_gradients(model, *args, **kwargs)
+        finally:
+            self._step_follows_clipping = False
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        self.guard.clip_by_norm(optimizer, clip_val, self._step_follows_clipping)
+
+    @override
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self.guard.measure_before_clipping(optimizer)
+        for gradient in gradients_of(optimizer):
+            local(gradient).clamp_(-clip_val, clip_val)

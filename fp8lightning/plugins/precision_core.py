@@ -1,0 +1,82 @@
+"""What the Trainer's precision plugin and Fabric's have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8lightning.backends.conversion import Conversion
+from fp8lightning.backends.options import Options
+from fp8lightning.backends.report import Report, abridged, announce
+from fp8lightning.layers.pending import resolve_pending
+from fp8lightning.layers.weights import fp8_matrices
+from fp8lightning.plugins.step_guard import StepGuard
+
+
+class PrecisionCore:
+    def __init__(
+        self,
+        backend: str = "native",
+        *,
+        fp8_optimizer: bool = True,
+        max_skipped_steps: int = 50,
+        **options: Any,
+    ) -> None:
+        given = options | {"backend": backend}
+        self.conversion = Conversion(Options.of(given, ["fp8_optimizer", "max_skipped_steps"]))
+        self.guard = StepGuard(fp8_optimizer, max_skipped_steps)
+        self._stepped = False
+
+    @property
+    def report(self) -> Report | None:
+        """What was converted, once a model has been."""
+        return self.conversion.report
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps had non-finite gradients. Reading it waits for the device."""
+        return self.guard.skipped_steps
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm, before clipping."""
+        return self.guard.grad_norm
+
+    def __str__(self) -> str:
+        # Lightning's own FSDP strategy ends its refusal of other precision plugins with this text.
+        return f"{type(self).__name__} (to shard with it, use strategy='fp8_fsdp' in place of 'fsdp')"
+
+    def _convert(self, module: nn.Module, device: torch.device) -> None:
+        self.conversion.apply(module, device)
+        self.guard.scales_loss = self.conversion.has_fp16_gradients
+        # Lightning reads this name, as for the model summary's size and the hardware's peak FLOP/s.
+        names = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed", None: "32-true"}
+        self.precision: Any = names[self.conversion.compute_dtype]
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with self.conversion.forward_context():
+            yield
+
+    def _before_step(self, model: nn.Module) -> None:
+        resolve_pending()
+        self.conversion.set_caching(False)
+        if not self._stepped:
+            self._stepped = True
+            idle = [matrix.joined.weight.name for matrix in fp8_matrices(model) if not matrix.has_run]
+            if idle:
+                announce(
+                    f"fp8lightning: converted, but not called in the first step: {', '.join(abridged(idle))}"
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.guard.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.guard.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        self.conversion.set_caching(False)
+        self.guard.forget_optimizers()
