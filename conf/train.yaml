@@ -21,7 +21,6 @@ trainer:
   num_nodes: 1
   max_steps: 100
   max_epochs: null # passes over the training data; the lower limit ends the run
-  max_time: null
   accumulate_grad_batches: null # null: as many as data.micro_batch_size needs
   gradient_clip_val: 1.0
   val_check_interval: null # in micro-batches; null: validation.every_n_steps decides

@@ -10,8 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from fp8lightning.app.launch import STOPPED_STATUS, handling
-from fp8lightning.app.run_folder import RunFolder, remove
+from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import Settings
+from fp8lightning.distributed import atomic
 
 
 class Checkpoints(Callback):
@@ -83,4 +84,4 @@ class Checkpoints(Callback):
         self._saved_step = trainer.global_step
         if trainer.is_global_zero:
             for old in self.folder.saved_checkpoints()[: -self.settings.keep]:
-                remove(old)
+                atomic.remove(old)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -40,6 +41,8 @@ def exit_on_mistake() -> Iterator[None]:
     except (UserError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
+        # Most mistakes are every rank's. If rank 0 reports one first, the launcher ends the others.
+        time.sleep(3 if os.environ.get("LOCAL_RANK", "0") != "0" else 0)
         print(f"Error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(MISTAKE_STATUS) from None
 

@@ -1,14 +1,13 @@
 """Writing a checkpoint as a folder that `from_pretrained` loads."""
 
 import argparse
-import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from fp8lightning.app.errors import require
 from fp8lightning.app.launch import set_library_defaults
-from fp8lightning.app.run_folder import RunFolder, remove
+from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import Settings, read_settings
+from fp8lightning.distributed import atomic
 
 
 def export(settings: Settings, checkpoint: Path, destination: Path, adapter: Path | None = None) -> None:
@@ -17,9 +16,8 @@ def export(settings: Settings, checkpoint: Path, destination: Path, adapter: Pat
     from fp8lightning.app.tokenizer import load_tokenizer
     from fp8lightning.distributed.checkpoint import load_whole
 
-    weights = {
-        key.removeprefix("model."): value for key, value in load_whole(checkpoint)["state_dict"].items()
-    }
+    saved = load_whole(checkpoint, model_only=True)["state_dict"]
+    weights = {key.removeprefix("model."): value for key, value in saved.items()}
     dtype = next(value.dtype for value in weights.values() if value.is_floating_point())
     tokenizer = load_tokenizer(settings)
     model = build_model(settings, load_config(settings, tokenizer), dtype, device="meta")
@@ -27,19 +25,12 @@ def export(settings: Settings, checkpoint: Path, destination: Path, adapter: Pat
     model.tie_weights()
     if settings.lora.rank:
         if adapter:
-            _write_whole(adapter, model.save_pretrained)
+            with atomic.replacing(adapter) as draft:
+                model.save_pretrained(draft)
         model = model.merge_and_unload()
-    _write_whole(destination, model.save_pretrained, tokenizer.save_pretrained)
-
-
-def _write_whole(folder: Path, *writers: Callable[[str], object]) -> None:
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    for write in writers:
-        write(str(partial))
-    if folder.exists():
-        remove(folder)
-    partial.rename(folder)
+    with atomic.replacing(destination) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
 
 
 def main(arguments: list[str]) -> None:

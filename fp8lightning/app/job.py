@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from operator import itemgetter
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -15,14 +15,15 @@ from fp8lightning.app.data.prepare import prepare_data
 from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, blame
 from fp8lightning.app.export import export
 from fp8lightning.app.loggers import build_logger, logging_to
-from fp8lightning.app.losses import Losses
 from fp8lightning.app.model import load_config
 from fp8lightning.app.module import LanguageModel, build_optimizer
 from fp8lightning.app.plan import total_steps
+from fp8lightning.app.results import Results
 from fp8lightning.app.run_folder import FORMAT, RunFolder, write_json
 from fp8lightning.app.settings import Settings
 from fp8lightning.app.tokenizer import load_tokenizer
 from fp8lightning.app.trainer import build_trainer, weight_dtype
+from fp8lightning.plugins.monitor import FP8Monitor
 
 
 def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
@@ -43,6 +44,8 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
         data = prepare_data(settings, tokenizer, config)
         folder.refuse_changes(settings, data.digests)
         steps = trainer.fit_loop.epoch_loop.max_steps = total_steps(settings, len(data.training))
+        if not data.validation:
+            trainer.limit_val_batches = 0
         if folder.read(folder.summary_file).get("steps", 0) >= steps:
             _say(
                 trainer,
@@ -53,8 +56,9 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
             trainer.logger = build_logger(settings, folder.begin(settings, data.digests))
             stack.enter_context(logging_to(trainer.logger, settings))
 
-        losses = Losses(settings.trainer["enable_progress_bar"])
-        trainer.callbacks += [losses, Checkpoints(folder, settings), *callbacks]
+        monitor = FP8Monitor(count_tokens=itemgetter("tokens"))
+        results = Results(monitor, settings.trainer["enable_progress_bar"])
+        trainer.callbacks += [monitor, results, Checkpoints(folder, settings), *callbacks]
         latest = max(folder.saved_checkpoints(), default=None)
         _say(
             trainer,
@@ -67,24 +71,10 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
         if trainer.is_global_zero:
             if settings.export and trainer.global_step:
                 export(settings, folder.saved_checkpoints()[-1], folder.model, folder.adapter)
-            write_json(folder.losses_file, losses.curves)
+            write_json(folder.losses_file, results.curves)
             # Last of all: a summary says that everything else is there.
-            write_json(folder.summary_file, _summary(trainer, losses))
+            write_json(folder.summary_file, {"format": FORMAT} | results.summary(trainer))
             _say(trainer, f"Finished: {folder.summary_file}", folder.summary_file.read_text(encoding="utf-8"))
-
-
-def _summary(trainer: Trainer, losses: Losses) -> dict[str, Any]:
-    report = getattr(trainer.precision_plugin, "report", None)
-    return {
-        "format": FORMAT,
-        "steps": trainer.global_step,
-        "train_loss": losses.latest("train_loss"),
-        "val_loss": losses.latest("val_loss"),
-        "backend": report.backend if report else "none",
-        "fp8_layers": len(report.fp8_layers) if report else 0,
-        "skipped_steps": int(getattr(trainer.precision_plugin, "skipped_steps", 0)),
-        "ranks": trainer.world_size,
-    }
 
 
 @contextmanager

@@ -43,6 +43,14 @@ def load_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Pretr
         type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and _is_causal(config),
         f"A {config.model_type} model is not a causal language model. Choose another model.",
     )
+    heads, shared = (
+        getattr(config, "num_attention_heads", 1),
+        getattr(config, "num_key_value_heads", None) or 1,
+    )
+    require(
+        name or heads % shared == 0,
+        f"model.config.num_key_value_heads={shared} must divide the {heads} attention heads.",
+    )
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
     require(
         settings.data.seq_len <= longest,

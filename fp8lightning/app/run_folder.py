@@ -1,8 +1,6 @@
 """A run's output_dir: what it holds, and whether a command may continue it."""
 
 import json
-import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from fp8lightning.app.errors import UserError, blame, require
 from fp8lightning.app.settings import Settings
+from fp8lightning.distributed import atomic
 
 FORMAT = 1
 
@@ -42,22 +41,8 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Replace a file in one move, so that a kill leaves the old one or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        json.dump(value, file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
-def remove(path: Path) -> None:
-    """Delete a file or folder. It loses its name first, so that a kill leaves no half of it."""
-    doomed = path.rename(path.with_name(f".{uuid.uuid4().hex}.deleted"))
-    if doomed.is_dir():
-        shutil.rmtree(doomed)
-    else:
-        doomed.unlink()
+    with atomic.replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 class RunFolder:

@@ -134,6 +134,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, f"seed={self.seed} must be from 0 to {2**32 - 1}.")
+        for key, value in (
+            ("optimizer.lr", self.optimizer.get("lr")),
+            ("trainer.gradient_clip_val", self.trainer["gradient_clip_val"] or 0),
+        ):
+            require(isinstance(value, int | float), f"{key}={value} must be a number.")
         if self.trainer["max_steps"] == -1:
             self.trainer["max_steps"] = None
         for key in ("max_steps", "max_epochs", "accumulate_grad_batches", "num_nodes", "log_every_n_steps"):

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import torch
-from hydra.utils import instantiate
+from hydra.utils import get_class, instantiate
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
@@ -15,6 +15,7 @@ from fp8lightning.app.plan import accumulation
 from fp8lightning.app.settings import Settings
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WIRE_DTYPES = _DTYPES | {"fp8": torch.float8_e4m3fn}
 
 
 def device_type(settings: Settings) -> str:
@@ -48,7 +49,10 @@ def build_trainer(settings: Settings) -> Trainer:
     plugins: list[Precision | ClusterEnvironment] = [build_precision(settings)]
     if OWN_RANKS in os.environ:
         plugins.append(LightningEnvironment())  # else Lightning would look for SLURM's tasks
-    strategy = _build("strategy", settings.strategy)
+    dtypes = {
+        key: _WIRE_DTYPES.get(name, name) for key, name in settings.strategy.items() if key.endswith("_dtype")
+    }
+    strategy = _build("strategy", settings.strategy | dtypes)
     # The run is one epoch, and callbacks of our own show progress and save checkpoints, in optimizer steps.
     ours = {
         "accelerator": device_type(settings),
@@ -74,4 +78,5 @@ def build_trainer(settings: Settings) -> Trainer:
 
 def _build(group: str, arguments: dict[str, Any]) -> Any:
     with blame(group):
-        return instantiate(arguments, _partial_=True, _convert_="all")()
+        options = {key: value for key, value in arguments.items() if key != "_target_"}
+        return get_class(arguments["_target_"])(**options)

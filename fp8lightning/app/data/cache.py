@@ -6,7 +6,6 @@ A cache is a folder named after all that decides its content. It takes that name
 import hashlib
 import json
 import os
-import shutil
 import struct
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,6 +22,7 @@ from fp8lightning.app.errors import require
 from fp8lightning.app.run_folder import write_json
 from fp8lightning.app.settings import DataSettings
 from fp8lightning.app.tokenizer import tokenizer_digest
+from fp8lightning.distributed import atomic
 
 FORMAT = 1
 # For each passage: where its tokens lie, how many come before its first target, and a hash of them.
@@ -51,14 +51,9 @@ def load_corpus(data: DataSettings, tokenizer: PreTrainedTokenizerBase) -> Corpu
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.mkdir(mode=0o700, exist_ok=True)  # tokens are as private as their text
-            try:
-                _write(partial, source, tokenizer)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+            with atomic.replacing(folder) as draft:
+                draft.mkdir(mode=0o700)  # tokens are as private as their text
+                _write(draft, source, tokenizer)
     return Corpus(folder)
 
 

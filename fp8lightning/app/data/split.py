@@ -100,7 +100,7 @@ def _hold_out(corpus: Corpus, wanted: int) -> tuple[np.ndarray, np.ndarray]:
     most = math.ceil(wanted / min(count, _LEAST_PASSAGES)) if corpus.targets is None else math.inf
     taken: dict[int, int] = {}
     for passage in _in_random_order(corpus):
-        if wanted <= 0 or len(taken) > count // 2:
+        if wanted <= 0:
             break
         if (fingerprint := int(passage["hash"])) not in taken:
             taken[fingerprint] = int(min(passage["stop"] - passage["start"], most))

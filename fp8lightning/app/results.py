@@ -1,5 +1,6 @@
-"""Recording, logging and showing the losses, in optimizer steps."""
+"""Recording, logging and showing a run's results, in optimizer steps."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,14 +9,18 @@ from torch import Tensor
 from tqdm import tqdm
 from typing_extensions import override
 
+from fp8lightning.plugins.monitor import FP8Monitor
 
-class Losses(Callback):
+
+class Results(Callback):
     """Sums stay on the device. They are read every `log_every_n_steps`, and after validation."""
 
-    def __init__(self, show_bar: bool) -> None:
-        self.show_bar = show_bar
-        self.curves: dict[str, list[tuple[int, float]]] = {"train_loss": [], "val_loss": []}
+    def __init__(self, monitor: FP8Monitor, show_bar: bool) -> None:
+        self.monitor, self.show_bar = monitor, show_bar
+        self.speed: dict[str, float | None] = {"tokens_per_s": None, "peak_memory_bytes": None}
+        self.curves: dict[str, list[tuple[int, float | None]]] = {"train_loss": [], "val_loss": []}
         self._bar: Any = None
+        self._shown: dict[str, str] = {}
         self._step_loss: Tensor | float = 0.0
         self._validation_loss: Tensor | float = 0.0
         self._validation_targets = 0
@@ -23,13 +28,26 @@ class Losses(Callback):
     def latest(self, name: str) -> float | None:
         return self.curves[name][-1][1] if self.curves[name] else None
 
+    def summary(self, trainer: Trainer) -> dict[str, Any]:
+        plugin = trainer.precision_plugin
+        report = getattr(plugin, "report", None)
+        return {
+            "steps": trainer.global_step,
+            **{name: self.latest(name) for name in self.curves},
+            **self.speed,
+            "backend": report.backend if report else "none",
+            "fp8_layers": len(report.fp8_layers) if report else 0,
+            "skipped_steps": int(getattr(plugin, "skipped_steps", 0)),
+            "ranks": trainer.world_size,
+        }
+
     @override
     def state_dict(self) -> dict[str, Any]:
-        return self.curves
+        return {"curves": self.curves, "speed": self.speed}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.curves = state_dict
+        self.curves, self.speed = state_dict["curves"], state_dict["speed"]
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -76,6 +94,7 @@ class Losses(Callback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bar.close()
+        self.speed = {name: getattr(self.monitor, name) for name in self.speed}
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -83,12 +102,12 @@ class Losses(Callback):
             self._bar.close()
 
     def _record(self, trainer: Trainer, name: str, loss: float, **others: float) -> None:
-        self.curves[name].append((trainer.global_step, loss))
+        # JSON has no NaN.
+        self.curves[name].append((trainer.global_step, loss if math.isfinite(loss) else None))
         for logger in trainer.loggers:
             logger.log_metrics({name: loss, **others}, trainer.global_step)
-        self._bar.set_postfix(
-            {name: f"{self.latest(name):.4f}" for name, curve in self.curves.items() if curve}, False
-        )
+        self._shown[name] = f"{loss:.4f}"
+        self._bar.set_postfix(self._shown, refresh=False)
 
 
 def _sum(trainer: Trainer, value: Tensor | float) -> float:
