@@ -59,15 +59,15 @@ def _check(like: Mapping[str, Tensor], width: int, l2_penalty: bool) -> None:
 
     def update(function: Callable[..., None], tensors: Mapping[str, Tensor], step: int, skip: int) -> None:
         device = tensors["weight"].device
-        count, *scalars = (
-            torch.tensor(x, dtype=torch.float32, device=device) for x in (step, 0.01, -0.5, skip)
-        )
-        settings = AdamSettings(*scalars, 0.9, 0.99, 1e-6, 1e-3 * l2_penalty, 0.1)  # type: ignore[call-arg]
+        values = torch.tensor([[step], [0.01], [-0.5], [skip]], dtype=torch.float32, device=device)
+        count, lr, grad_factor, skipped = (value.clone()[0] for value in values)  # aligned, as real ones are
+        settings = AdamSettings(lr, grad_factor, skipped, 0.9, 0.99, 1e-6, 1e-3 * l2_penalty, 0.1)
         state = {key: value for key, value in tensors.items() if key not in ("weight", "grad")}
         function(tensors["weight"], tensors["grad"], state, count, settings, 2**31 + 5)
 
     expected["weight"].copy_(randn())
     sizes = randn().mul(2).exp() * (randn() > -1.5)
+    sizes[1::2, 0] *= 1e-12  # blocks that span the widest range
     for step, skip in ((1, 0), (2, 1), (40, 0)):
         expected["grad"].copy_(randn() * sizes)
         if step > 2 and width > 1:

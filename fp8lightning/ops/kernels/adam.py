@@ -96,8 +96,7 @@ def _decode_rms(codes, half_span):
     """In units of the block's top."""
     size = tl.abs(codes) * 2.0**-_LOG_MIN
     depth = _with_sign(_log2(size), codes) * (half_span * (1 / _LOG_SPAN)) - half_span * _OCTAVE
-    # `size` is the smaller only where it is zero or NaN.
-    return tl.minimum(_float(depth.to(tl.int32) + _ONE), size, propagate_nan=tl.PropagateNan.ALL)
+    return tl.where(size > 0, _float(depth.to(tl.int32) + _ONE), size)
 
 
 @triton.jit
