@@ -20,4 +20,6 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[dev]"
+# Source only, off the import path: the tests check our calls against it.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/te-source transformer-engine==2.22.0
 	touch $@

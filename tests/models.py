@@ -9,7 +9,7 @@ VOCAB = 101
 FUSED_FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3"]
 
 
-def causal_lm(family="Llama", attention="sdpa", **config):
+def causal_lm(family="Llama", attention=None, **config):
     sizes = {
         "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 64,

@@ -119,7 +119,7 @@ def _excluded(
     return excluded
 
 
-def _ends(modules: list[nn.Module], layers: list[nn.Module]) -> dict[nn.Module, str]:
+def _ends(modules: list[Any], layers: list[nn.Module]) -> dict[nn.Module, str]:
     if not layers:
         return {}
     ends = {}

@@ -76,7 +76,7 @@ class TorchaoBackend(Backend):
 
 
 def compile_blocks(model: nn.Module) -> dict[str, str]:
-    """Compile each block that holds FP8 layers, and each FP8 layer outside one. Uncompiled, casts are slow."""
+    """Compile each block that holds FP8 layers, and each FP8 layer outside one. Eager casts are slow."""
     blocks = [b for b in find_blocks(model) if any(is_active(m, FP8Linear) for m in b.modules())]
     covered = {module for block in blocks for module in block.modules()}
     compiled = {}

@@ -97,8 +97,8 @@ class FusedBlock(Mixin):
         mlp, norm = self.mlp, self.post_attention_layernorm
         output = GatedMLP.apply(
             residual.flatten(0, 1), attended.flatten(0, 1), norm.weight,
-            mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, self.fp8.gate_up, mlp.down_proj.fp8,
-            norm.variance_epsilon, dtype, training, self.fp8.recompute_mlp,
+            mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, self.fp8.gate_up,
+            mlp.down_proj.fp8, norm.variance_epsilon, dtype, training, self.fp8.recompute_mlp,
         )  # fmt: skip
         return output.view_as(hidden_states)
 

@@ -38,4 +38,4 @@ class LazyLogitsOutput(CausalLMOutputWithPast):
         return OrderedDict.__getitem__(self, key) if key == "loss" else super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401

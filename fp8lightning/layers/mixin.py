@@ -26,18 +26,18 @@ class Mixin(nn.Module):
 
 
 @functools.cache
-def _mixed_class(mixin: type[Mixin], base: type[nn.Module]) -> type[Mixin]:
+def _mixed_class(mixin: Any, base: Any) -> type[Mixin]:
     attributes = {"_mixed_from": (mixin, base), "__module__": base.__module__, "__doc__": base.__doc__}
     return type(mixin.name_for(base), (mixin, base), attributes)
 
 
-def _new_module(mixin: type[Mixin], base: type[nn.Module]) -> Mixin:
+def _new_module(mixin: Any, base: Any) -> Mixin:
     return object.__new__(_mixed_class(mixin, base))
 
 
 def mix_in(module: nn.Module, mixin: type[Mixin], state: Any) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _mixed_class(mixin, type(module))
+        module.__class__ = _mixed_class(mixin, type(module))  # type: ignore[arg-type]
     module.fp8 = state
 
 

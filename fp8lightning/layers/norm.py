@@ -21,7 +21,8 @@ class _NormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        return *norm_backward(grad, *ctx.saved_tensors, None), None, None
+        x, rstd, gain = ctx.saved_tensors
+        return *norm_backward(grad, x, rstd, gain, None), None, None
 
 
 class FusedRMSNorm(Mixin):

@@ -99,4 +99,5 @@ class Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return rotate(grad, *ctx.saved_tensors, grad.new_empty(grad.shape), True), None, None
+        cos, sin = ctx.saved_tensors
+        return rotate(grad, cos, sin, grad.new_empty(grad.shape), True), None, None

@@ -1,4 +1,5 @@
 """The kernel that computes a matrix and casts it, guessing its scale and then verifying the guess."""
+# mypy: disable-error-code="no-untyped-def"
 
 import triton
 import triton.language as tl

@@ -83,7 +83,7 @@ def _launch(
     site: Site | None = None,
 ) -> None:
     first = inputs[0]
-    a, b, c = *map(dense, inputs), *[None] * (3 - len(inputs))
+    a, b, c = [*map(dense, inputs), None, None][:3]
     height, width = shape_of(op, inputs)[0], _tiled_width(op, inputs)
     tile_height, tile_width = (32, 128) if op == "swiglu_grad" else (64, 128)
     tiles = -(-height // tile_height) * -(-padded(width) // tile_width)
@@ -106,14 +106,14 @@ def _variant(op: str, inputs: Sequence[Tensor]) -> tuple[object, ...]:
 def _samples(op: str, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Small inputs for the same variant, with whole tiles and partial ones."""
     height, width = 69, 144 if _tiled_width(op, inputs) % 16 == 0 else 139
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "plain": [(height, width), (21, width), (5, width)],
         "norm": [(height, width), (height,), (width,)],
         "swiglu": [(height, 2 * width)],
         "swiglu_grad": [(height, 2 * width), (height, width)],
         "softmax_grad": [(height, width), (height,), (height,)],
-    }[op]
-    samples = [sample_like(like, *shapes[index], seed=index) for index, like in enumerate(inputs)]
+    }
+    samples = [sample_like(like, *shapes[op][index], seed=index) for index, like in enumerate(inputs)]
     if op == "softmax_grad":
         samples[1] = samples[0].float().logsumexp(1)
         samples[2] = torch.arange(height).to(inputs[2]) * 2 - 1  # the first row is ignored

@@ -1,4 +1,5 @@
 """Kernels of `ops.norm`. A program holds whole rows."""
+# mypy: disable-error-code="no-untyped-def"
 
 import torch
 import triton

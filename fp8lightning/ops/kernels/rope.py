@@ -1,4 +1,5 @@
 """The kernel of `ops.rope`. A program rotates some heads of one token."""
+# mypy: disable-error-code="no-untyped-def"
 
 import triton
 import triton.language as tl

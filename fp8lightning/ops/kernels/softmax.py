@@ -1,4 +1,5 @@
 """The kernel of `ops.softmax`. A program walks along one row."""
+# mypy: disable-error-code="no-untyped-def"
 
 import torch
 import triton
