@@ -86,8 +86,10 @@ def _explained(trainer: Trainer) -> Iterator[None]:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise UserError(f"Out of memory. {OUT_OF_MEMORY_ADVICE}") from error
         raise
+    except FloatingPointError as error:  # a long run of skipped steps
+        raise UserError(str(error)) from error
     except (ValueError, ImportError, MisconfigurationException) as error:
-        if trainer.state.stage is None and not trainer.fit_loop.epoch_progress.total.ready:
+        if not trainer.fit_loop.epoch_progress.total.ready:
             raise UserError(str(error)) from error
         raise
 
@@ -103,5 +105,5 @@ def _quiet_libraries() -> None:
     logging.getLogger("lightning.pytorch.trainer.connectors.checkpoint_connector").setLevel(logging.WARNING)
     for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao
         logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "The number of training batches")
+    warnings.filterwarnings("ignore", "The number of training batches|Total length of")
     warnings.filterwarnings("ignore", ".*LeafSpec")

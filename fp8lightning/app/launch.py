@@ -4,6 +4,7 @@ Lightning's own launcher replays the command line in every rank, which in a swee
 sweep. Here the ranks get one job's settings, and die with the process that started them.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -168,10 +169,18 @@ def _run_rank() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # and submitit's warning of the time limit too
     set_library_defaults()
-    with exit_on_mistake():
-        from fp8lightning.app.job import train
+    # The libraries' millions of objects live for ever. Not searching them saves seconds on import, and
+    # pauses in training.
+    gc.disable()
+    from fp8lightning.app.job import train
 
-        train(settings)
+    gc.freeze()
+    gc.enable()
+    try:
+        with exit_on_mistake():
+            train(settings)
+    finally:
+        gc.unfreeze()  # or Triton reports leaks on exit
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from fp8lightning.app.errors import blame, require_choice
 from fp8lightning.app.launch import OWN_RANKS
 from fp8lightning.app.plan import accumulation
 from fp8lightning.app.settings import Settings
+from fp8lightning.plugins.precision import FP8Precision
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WIRE_DTYPES = _DTYPES | {"fp8": torch.float8_e4m3fn}
@@ -41,7 +42,11 @@ def build_precision(settings: Settings) -> Precision:
         arguments["weight_dtype"] = weight_dtype(settings)
     if arguments.get("device") == "auto":
         arguments["device"] = device_type(settings)
-    return _build("precision", arguments)
+    plugin = _build("precision", arguments)
+    if isinstance(plugin, FP8Precision):
+        with blame("precision"):
+            plugin.conversion.backend.check_device(torch.device(device_type(settings)))
+    return plugin
 
 
 def build_trainer(settings: Settings) -> Trainer:

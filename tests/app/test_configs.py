@@ -34,7 +34,7 @@ def jobs(overrides):
     words = [word for word in overrides if word.startswith("recipe=")]
     recipe = OmegaConf.load(find_recipes()[words[0].removeprefix("recipe=")]) if words else OmegaConf.create()
     swept = OmegaConf.select(recipe, "hydra.sweeper.params", default={})
-    words = [*(f"{key}={values}" for key, values in swept.items()), *map(expand_model_names, overrides)]
+    words = [*(f"{key}={values}" for key, values in swept.items()), *overrides]
     choices = [
         [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
         if override.is_sweep_override()
@@ -107,7 +107,9 @@ def test_a_users_recipe_can_build_on_ours_and_is_checked():
 
 
 def test_models_by_name_folder_and_option_share_a_sweep():
-    names = [compose(job).model.name for job in jobs(["model=tiny,gpt2,a/b-1.5B,'./my model'"])]
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        sweep = jobs([expand_model_names("model=tiny,gpt2,a/b-1.5B,'./my model'")])
+        names = [hydra.compose("train", list(job)).model.name for job in sweep]
     assert names == [None, "gpt2", "a/b-1.5B", "./my model"]
 
 

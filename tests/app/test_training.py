@@ -172,8 +172,8 @@ class HostReads(TorchDispatchMode, Callback):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket.__name__ in self.READS:
             files = [frame.filename for frame in traceback.extract_stack()]
-            # An op's definition stands in for its kernel, and may read what it likes.
-            if not any("fp8lightning/ops/" in file for file in files):
+            # Ops and the optimizer read only tensors that they have found to be on the host.
+            if not any("fp8lightning/ops/" in file or "fp8lightning/optim/" in file for file in files):
                 self.places.add("".join(traceback.format_stack(limit=4)[:-1]))
         return function(*args, **kwargs or {})
 
