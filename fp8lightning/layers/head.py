@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8lightning.layers.matmuls import Matmuls, refuse_double_backward
+from fp8lightning.layers.matmuls import Matmuls, fresh, refuse_double_backward
 from fp8lightning.ops.cast import cast, evaluate
 from fp8lightning.ops.fp8 import padded
 from fp8lightning.ops.softmax import log_sum_exp
@@ -102,7 +102,7 @@ class HeadLoss(torch.autograd.Function):
         if training:
             ctx.save_for_backward(torch.cat(x_grads), head.weight_grad)
             ctx.vocab, ctx.dtypes = vocab, (x.dtype, weight.dtype)
-        return torch.cat(losses).sum()
+        return fresh(torch.cat(losses).sum())
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from fp8lightning.layers.matmuls import Matmuls, compute_dtype, refuse_double_backward
+from fp8lightning.layers.matmuls import Matmuls, compute_dtype, fresh, refuse_double_backward
 from fp8lightning.layers.mixin import Mixin
 from fp8lightning.ops.cast import cast
 from fp8lightning.ops.fp8 import Cast
@@ -28,7 +28,8 @@ class _LinearFunction(torch.autograd.Function):
         weight8 = matmuls.cast_weights([weight], training)
         ctx.save_for_backward(x8.columns, x8.scale, weight8.columns, weight8.scale, weight)
         ctx.matmuls, ctx.x_width, ctx.x_dtype = matmuls, x.shape[1], x.dtype
-        return matmuls.output(x8, weight8, (x.shape[0], weight.shape[int(matmuls.transposed)]), dtype, bias)
+        shape = x.shape[0], weight.shape[1 if matmuls.transposed else 0]
+        return fresh(matmuls.output(x8, weight8, shape, dtype, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -101,6 +101,15 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
+def fresh(output: Tensor) -> Tensor:
+    """What every autograd function here returns from its forward pass: the same data as a new tensor.
+
+    Autograd forbids in-place changes to a returned view. And torch.compile in torch 2.11 silently gives
+    a zero gradient to a result that an in-place or no-op call has passed through.
+    """
+    return output.detach()
+
+
 def refuse_double_backward() -> None:
     """Call first in a backward. Autograd would otherwise take its results for constants, without a word."""
     if torch.is_grad_enabled():

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8lightning.layers.matmuls import Matmuls, refuse_double_backward
+from fp8lightning.layers.matmuls import Matmuls, fresh, refuse_double_backward
 from fp8lightning.ops.cast import cast, cast_swiglu_backward
 from fp8lightning.ops.fp8 import Cast
 from fp8lightning.ops.norm import add_and_rstd, norm_backward
@@ -46,7 +46,7 @@ class GatedMLP(torch.autograd.Function):
             first8.columns, first8.scale, second8.columns, second8.scale,
         )  # fmt: skip
         ctx.first, ctx.second, ctx.dtype = first, second, dtype
-        return x + second.output(hidden, second8, (x.shape[0], x.shape[1]), dtype)
+        return fresh(x + second.output(hidden, second8, (x.shape[0], x.shape[1]), dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

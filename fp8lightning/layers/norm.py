@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8lightning.layers.matmuls import refuse_double_backward
+from fp8lightning.layers.matmuls import fresh, refuse_double_backward
 from fp8lightning.layers.mixin import Mixin
 from fp8lightning.ops.cast import evaluate
 from fp8lightning.ops.norm import add_and_rstd, norm_backward
@@ -16,7 +16,7 @@ class _NormFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
         _, rstd = add_and_rstd(x, None, eps)
         ctx.save_for_backward(x, rstd, gain)
-        return evaluate("norm", x, rstd, gain, dtype=dtype)
+        return fresh(evaluate("norm", x, rstd, gain, dtype=dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8lightning.layers.matmuls import Matmuls, refuse_double_backward
+from fp8lightning.layers.matmuls import Matmuls, fresh, refuse_double_backward
 from fp8lightning.ops.cast import cast
 from fp8lightning.ops.fp8 import Cast
 from fp8lightning.ops.norm import add_and_rstd, norm_backward
@@ -48,7 +48,7 @@ class ProjectQKV(torch.autograd.Function):
         ctx.save_for_backward(x, rstd, gain, cos, sin, normed.scale, weight8.columns, weight8.scale, *weights)
         ctx.matmuls = matmuls
         q, k, v = qkv.split(heads, dim=2)
-        return q, k, v, x.view_as(x)
+        return fresh(q), fresh(k), fresh(v), fresh(x)
 
     @staticmethod
     def backward(
@@ -95,7 +95,7 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return rotate(x, cos, sin, x.new_empty(x.shape), False)
+        return fresh(rotate(x, cos, sin, x.new_empty(x.shape), False))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -31,5 +31,4 @@ def scaled_matmul(
     product = product[:height, :width]
     if bias is not None:
         product += bias
-    # Detached, as autograd forbids in-place changes to a view that a custom function returns.
-    return product.to(dtype).contiguous().detach()
+    return product.to(dtype).contiguous()

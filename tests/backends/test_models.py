@@ -54,7 +54,9 @@ MODELS = {
             decoder_start_token_id=0, feed_forward_proj="gated-gelu",
         )
     ),
-    "ViT": lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=12, patch_size=4, num_labels=5, **ENCODER)),
+    "ViT": lambda: hf.ViTForImageClassification(
+        hf.ViTConfig(image_size=12, patch_size=4, num_labels=5, **ENCODER)
+    ),
     "nn.Transformer": TorchTransformer,
     "LoRA": lora,
 }  # fmt: skip
