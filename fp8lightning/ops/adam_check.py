@@ -1,6 +1,7 @@
 """Launching the Adam kernel, after each variant of it has matched the definition on a small weight."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,8 +24,10 @@ def checked_kernel(
     layout = [(key, tensor.dtype, tensor.data_ptr() % 16 == 0) for key, tensor in tensors.items()]
     variant = ("adam", width, bool(s.l2_penalty), *layout)
     with torch.cuda.device_of(weight):
-        check_once(variant, lambda: _check(tensors, width, bool(s.l2_penalty)))
-        adam_kernel(weight, grad, state, step, s, first_index)
+        check_once(
+            variant, lambda: _check(partial(adam_kernel, variant=variant), tensors, width, bool(s.l2_penalty))
+        )
+        adam_kernel(weight, grad, state, step, s, first_index, variant)
 
 
 def assert_same_update(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], lr: float) -> None:
@@ -48,7 +51,7 @@ def assert_same_update(actual: Mapping[str, Tensor], expected: Mapping[str, Tens
         torch.testing.assert_close(*peaks, rtol=2**-7, atol=fmt.TINY, equal_nan=True)
 
 
-def _check(like: Mapping[str, Tensor], width: int, l2_penalty: bool) -> None:
+def _check(kernel: Callable[..., None], like: Mapping[str, Tensor], width: int, l2_penalty: bool) -> None:
     generator = torch.Generator().manual_seed(0)
     rows = _ROWS if "scales" in like or width > 1 else 1
     shapes = dict.fromkeys(like, (rows, width)) | {"scales": (rows, -(-width // fmt.BLOCK), 3)}
@@ -73,7 +76,7 @@ def _check(like: Mapping[str, Tensor], width: int, l2_penalty: bool) -> None:
         if step > 2 and width > 1:
             expected["grad"][0, 3], expected["grad"][-1, -1] = torch.inf, torch.nan
         actual = {key: _aligned_like(like[key], value) for key, value in expected.items()}
-        update(adam_kernel, actual, step, skip)
+        update(kernel, actual, step, skip)
         update(adam_definition, expected, step, skip)
         assert_same_update({key: value.cpu() for key, value in actual.items()}, expected, lr=0.01)
 

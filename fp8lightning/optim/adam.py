@@ -27,7 +27,7 @@ class FP8Adam(torch.optim.Adam):
     - `gradients`: parameter -> gradient, used in place of `.grad` for the parameters in it.
     """
 
-    _step_supports_amp_scaling = True
+    # `_step_supports_amp_scaling` is not set: Lightning's mixed precision refuses to clip under it.
     offload = False
     gradients: Mapping[Tensor, Tensor] | None = None
 

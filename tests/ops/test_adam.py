@@ -13,6 +13,7 @@ from tests.kernel_harness import kernel_device, simulated_gpu, triton
 from tests.optim.helpers import assert_same_bits, parameter, snapshot, take_steps
 
 from fp8lightning.ops import adam_check  # isort: skip  (needs Triton, without which the harness skips)
+from fp8lightning.ops.kernels import adam as kernels  # isort: skip
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -78,10 +79,26 @@ def test_one_binary_serves_every_step_rate_and_size_and_is_the_one_checked(monke
     assert len(launched) > 8 and len({kernel.hash for kernel in launched}) == 1
 
 
+def test_a_known_variant_is_launched_directly_with_every_argument(monkeypatch):
+    launches = []
+
+    class Binary:
+        def __getitem__(self, grid):
+            return lambda *arguments: launches.append((grid, len(arguments)))
+
+    monkeypatch.setattr(kernels, "_binaries", binaries := {})
+    optimizer = FP8AdamW([parameter(33, 128)])
+    with simulated_gpu(interpret=False):
+        take_steps(optimizer, [0])
+        binaries.update(dict.fromkeys(binaries, Binary()))
+        take_steps(optimizer, [1])
+    assert launches == [((5, 1, 1), len(kernels._adam.arg_names))]
+
+
 @pytest.mark.parametrize("output", ["weight", "low_bits", "momentum", "rms", "scales", "peak_rms"])
 def test_a_wrong_output_stops_the_run_before_the_weight_is_touched(monkeypatch, output):
-    def miscompiled(weight, grad, state, *rest):
-        right(weight, grad, state, *rest)
+    def miscompiled(weight, grad, state, *rest, **options):
+        right(weight, grad, state, *rest, **options)
         {"weight": weight, **state}[output][::4].zero_()
 
     right = adam_check.adam_kernel

@@ -186,6 +186,15 @@ def test_under_a_grad_scaler():
     assert_same_bits(snapshot(scaled), snapshot(plain))
 
 
+def test_lightnings_mixed_precision_clips_for_it():
+    from lightning.pytorch.plugins import MixedPrecision
+
+    optimizer = FP8AdamW([weight := parameter(4)])
+    weight.grad = torch.ones(4)
+    MixedPrecision("bf16-mixed", "cpu").clip_gradients(optimizer, 1.0)
+    torch.testing.assert_close(weight.grad, torch.full((4,), 0.5))
+
+
 def test_fp32_gradients_on_fp16_weights_are_not_rounded():
     in_grad, beside = (FP8AdamW([torch.zeros(64, 64).half().requires_grad_()], eps=1e-12) for _ in range(2))
     (a,), (b,) = in_grad.param_groups[0]["params"], beside.param_groups[0]["params"]

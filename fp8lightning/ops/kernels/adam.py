@@ -1,8 +1,8 @@
 """The Adam update in one pass over memory. ops/adam.py and ops/adam_format.py define and explain it."""
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import triton
 import triton.language as tl
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Blocks a program, and warps. Eight entries a thread fit in 64 registers, so 32 warps run at once. Rows
 # that are not aligned are read entry by entry, and then one warp keeps a block's reductions cheap.
 TILE, UNALIGNED_TILE = (8, 4), (2, 1)
+_binaries: dict[Hashable, Any] = {}
 
 _BLOCK, _TINY, _V_FLOOR, _MIN_HALF_SPAN = map(
     tl.constexpr, (fmt.BLOCK, fmt.TINY, fmt.V_FLOOR, fmt.MIN_HALF_SPAN)
@@ -203,17 +204,25 @@ def adam_kernel(
     step: Tensor,
     s: "AdamSettings",
     first_index: int,
+    variant: Hashable,
 ) -> None:
+    """Launch on the current device. `variant` must name all that Triton specializes the call on."""
     width = row_width(weight, state)
     blocks_per_row = -(-width // fmt.BLOCK)
     blocks = weight.numel() // width * blocks_per_row
     tile, warps = TILE if width % 16 == 0 else UNALIGNED_TILE
-    _adam[(-(-blocks // tile),)](
+    grid = (-(-blocks // tile), 1, 1)
+    arguments = (
         weight, grad, state["momentum"], state["rms"], state.get("scales"), state.get("peak_rms"),
         state.get("low_bits"), step, s.lr, s.grad_factor, s.skip,
         blocks, blocks_per_row, width if width % fmt.BLOCK else None,
         (first_index + 2**31) % 2**32 - 2**31,  # the hash reads 32 bits of it
         1 - s.beta1, 1 - s.beta2, math.log(s.beta1 or 1e-30), math.log(s.beta2 or 1e-30),
-        s.eps, s.l2_penalty or None, s.weight_decay,
-        *fmt.WEIGHT_LAYOUTS.get(weight.dtype, (0, 1.0)), tile, num_warps=warps, enable_fp_fusion=True,
+        s.eps, s.l2_penalty or None, s.weight_decay, *fmt.WEIGHT_LAYOUTS.get(weight.dtype, (0, 1.0)), tile,
     )  # fmt: skip
+    # Triton's own search for the binary takes longer than the kernel does on a million entries.
+    key = (variant, weight.device, width >= 2**31)
+    if binary := _binaries.get(key):
+        binary[grid](*arguments)
+    else:
+        _binaries[key] = _adam[grid](*arguments, num_warps=warps, enable_fp_fusion=True)
