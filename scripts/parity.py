@@ -1,0 +1,211 @@
+"""Does FP8 train as well as high precision? One base model, continued under each variant on the same batches.
+
+    python scripts/parity.py runs/parity
+    python scripts/parity.py runs/smol model=smollm2_135m --variants defaults,fp8_head
+
+Words with "=" are train.py's overrides. A new model is first trained in high precision; a pretrained one is
+its own base. The same command resumes. The exit status is 1 if the defaults miss the tolerance.
+"""
+
+import argparse
+import json
+import math
+import platform
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from fp8lightning.app.configs import compose
+from fp8lightning.app.data.batches import Batches
+from fp8lightning.app.data.prepare import prepare_data
+from fp8lightning.app.errors import blame, exit_on_mistake, require, require_choice
+from fp8lightning.app.launch import launch, set_library_defaults
+from fp8lightning.app.model import build_model, load_config
+from fp8lightning.app.module import mean_loss
+from fp8lightning.app.run_folder import RunFolder, write_json
+from fp8lightning.app.settings import Settings
+from fp8lightning.app.tokenizer import load_tokenizer
+from fp8lightning.app.trainer import device_type
+
+FORMAT = 1
+REFERENCE = "reference"
+VARIANTS = {
+    "defaults": ["precision=fp8"],
+    "fp8_adam_only": ["precision=fp8", "precision.exclude=['*']"],
+    "fp8_matmuls_only": ["precision=fp8", "precision.fp8_optimizer=false"],
+    "fp8_head": ["precision=fp8", "precision.keep_ends=false"],
+    "e4m3_gradients": ["precision=fp8", "precision.grad_format=e4m3"],
+    "fast_accum_all": ["precision=fp8", "precision.fast_accum=all"],
+    "fast_accum_none": ["precision=fp8", "precision.fast_accum=none"],
+    "torchao": ["precision=fp8_torchao"],
+    "torchao_rowwise": ["precision=fp8_torchao", "precision.scaling=rowwise", "precision.grad_format=null"],
+    "transformer_engine": ["precision=fp8_te"],
+    **{
+        f"reduce_{dtype}": [
+            "precision=fp8",
+            "strategy=zero2",
+            "trainer.devices=2",
+            f"strategy.reduce_dtype={dtype}",
+        ]
+        for dtype in ("fp32", "bf16", "fp16", "fp8")
+    },
+}
+QUIET = [
+    "logger=none",
+    "trainer.log_every_n_steps=1",
+    "validation.every_n_steps=1000000000",
+    "checkpoint.keep=1",
+]
+
+
+def obstacle(variant: str, device: str) -> str | None:
+    """Why the variant cannot run here, or would show nothing."""
+    if device == "cpu" and variant.startswith(("fast_accum", "transformer_engine")):
+        return "needs a GPU"
+    if variant == "transformer_engine" and not find_spec("transformer_engine"):
+        return "not installed"
+    if variant.startswith("reduce_") and device == "cuda" and torch.cuda.device_count() < 2:
+        return "needs two GPUs"
+    return None
+
+
+def settings_of(*overrides: str) -> Settings:
+    with blame("Cannot read the settings"):
+        return compose([*QUIET, *overrides, "export=true"])
+
+
+def continued_from(model: Path, settings: Settings) -> Settings:
+    settings.model.name, settings.model.config, settings.model.meta_init = str(model), {}, False
+    return settings
+
+
+def train(settings: Settings, folder: Path) -> RunFolder:
+    settings.output_dir = str(folder.absolute())
+    launch(settings)
+    return RunFolder(folder)
+
+
+@torch.no_grad()
+def held_out_loss(settings: Settings) -> float:
+    """In fp32, so it is what training achieved, without FP8's noise at inference."""
+    tokenizer, device = load_tokenizer(settings), device_type(settings)
+    config = load_config(settings, tokenizer)
+    held_out, size = prepare_data(settings, tokenizer, config).validation, settings.data.micro_batch_size
+    model = build_model(settings, config).to(device).eval()
+    total, targets = 0.0, 0
+    for batch in Batches(
+        held_out, range(math.ceil(len(held_out) / size)), size, settings.data.seq_len, epochs=1
+    ):
+        batch["input_ids"], batch["labels"] = batch["input_ids"].to(device), batch["labels"].to(device)
+        total += mean_loss(model, batch).item() * batch["targets"]
+        targets += batch["targets"]
+    return total / targets
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    given = settings_of(*options.overrides)
+    require(given.validation.tokens, "Parity is judged on held-out text: set validation.tokens above 0.")
+    device = device_type(given)
+    wide = "precision=bf16" if device == "cuda" else "precision=fp32"
+    base = None
+    if not given.model.name:  # at a constant rate, so that the continuation has the decay still to come
+        words = [wide, f"trainer.max_steps={options.base_steps}", "schedule.decay=constant"]
+        base = train(settings_of(*options.overrides, *words), options.folder / "base").model
+
+    def continuation(words: list[str]) -> Settings:
+        settings = settings_of(*options.overrides, *words, f"trainer.max_steps={options.steps}")
+        settings.seed += 1  # other batches than the base has seen
+        return continued_from(base, settings) if base else settings
+
+    runs, skipped = {}, {}
+    for name, words in {REFERENCE: [wide], **{name: VARIANTS[name] for name in options.variants}}.items():
+        if reason := obstacle(name, device):
+            skipped[name] = reason
+            continue
+        run = train(continuation(words), options.folder / name)
+        runs[name] = {
+            "loss": held_out_loss(continued_from(run.model, continuation([wide]))),
+            "loss_as_run": run.read(run.summary_file)["val_loss"] or math.nan,
+            "train_loss": [loss or math.nan for _, loss in run.read(run.losses_file)["train_loss"]],
+        }
+    return {
+        "format": FORMAT,
+        "device": torch.cuda.get_device_name() if device == "cuda" else f"CPU ({platform.machine()})",
+        "torch": torch.__version__,
+        "overrides": options.overrides,
+        "base_steps": options.base_steps if base else 0,
+        "steps": options.steps,
+        "tokens_per_step": given.data.batch_size * given.data.seq_len,
+        "base_loss": held_out_loss(continuation([wide])),
+        "runs": runs,
+        "skipped": skipped,
+    }
+
+
+def gap(record: dict[str, Any], name: str, key: str = "loss") -> float:
+    return record["runs"][name][key] / record["runs"][REFERENCE][key] - 1
+
+
+def table(record: dict[str, Any]) -> str:
+    lines = ["| Variant | Held-out loss | Gap | Gap as run |", "|---|---|---|---|"]
+    lines.append(f"| (the base) | {record['base_loss']:.4f} | | |")
+    for name, run in record["runs"].items():
+        gaps = f"{gap(record, name):+.3%} | {gap(record, name, 'loss_as_run'):+.3%}"
+        lines.append(f"| `{name}` | {run['loss']:.4f} | {gaps} |")
+    return "\n".join([*lines, *(f"| `{name}` | {why} | | |" for name, why in record["skipped"].items())])
+
+
+def plot(record: dict[str, Any], tolerance: float, file: Path) -> None:
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    curves, bars = figure.subplots(1, 2)
+    names = [name for name in record["runs"] if name != REFERENCE]
+    for name, run in record["runs"].items():
+        style = {"color": "black", "linestyle": ":", "zorder": 3} if name == REFERENCE else {"linewidth": 1}
+        curves.plot(range(1, len(run["train_loss"]) + 1), run["train_loss"], **style)
+    curves.set(xlabel="step", ylabel="training loss (dotted: high precision)")
+    colors = [line.get_color() for line in curves.lines[1:]]
+    bars.barh(names, [100 * gap(record, name) for name in names], color=colors)
+    bars.axvspan(-100 * tolerance, 100 * tolerance, color="0.9", zorder=0)
+    bars.set(xlabel="held-out loss above high precision's (%); grey: the tolerance")
+    bars.invert_yaxis()
+    figure.suptitle(f"{record['steps']} steps of {record['tokens_per_step']} tokens on {record['device']}")
+    figure.savefig(file, dpi=90)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path, help="for the runs, parity.json and parity.png")
+    parser.add_argument("overrides", nargs="*", help="as for train.py")
+    parser.add_argument("--base-steps", type=int, default=300, help="for a new model (default: 300)")
+    parser.add_argument("--steps", type=int, default=250, help="for each variant (default: 250)")
+    parser.add_argument("--tolerance", type=float, default=1e-3, help="for the defaults (default: 0.001)")
+    parser.add_argument(
+        "--variants", type=lambda text: text.split(","), default=list(VARIANTS), help=", ".join(VARIANTS)
+    )
+    options = parser.parse_intermixed_args(arguments)
+    require("=" not in options.folder.name, f"Name a folder before the override {options.folder}.")
+    for name in options.variants:
+        require_choice("--variants", name, list(VARIANTS))
+    set_library_defaults()
+    record = measure(options)
+    write_json(options.folder / "parity.json", json.loads(json.dumps(record), parse_constant=lambda _: None))
+    plot(record, options.tolerance, options.folder / "parity.png")
+    print(table(record))
+    if "defaults" in record["runs"] and not abs(gap(record, "defaults")) <= options.tolerance:
+        print(f"The defaults are not within {options.tolerance:.2%} of high precision.", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    with exit_on_mistake():
+        sys.exit(main())
