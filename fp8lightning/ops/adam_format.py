@@ -53,7 +53,7 @@ def encode_moments(momentum: Tensor, rms: Tensor, random: Tensor) -> tuple[Tenso
     share = momentum / largest.clamp(min=TINY)
     momentum = share * share.abs() * CODE_MAX
     binade = (momentum.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=2**CODE_LOG_MIN)
-    momentum += random * 2.0**-32 * binade / 8  # up to half a code either way
+    momentum += random.float() * 2.0**-32 * binade / 8  # up to half a code either way
 
     # A power law stretches the block's own range over the codes: its upper half over the positive ones
     # and its lower half over the negative ones. Only an exact zero gets the code zero.
@@ -62,7 +62,7 @@ def encode_moments(momentum: Tensor, rms: Tensor, random: Tensor) -> tuple[Tenso
     depth = _log2(rms / top)
     half_span = (torch.where(live, depth, 0.0).amin(-1, keepdim=True) / -2).clamp(min=MIN_HALF_SPAN)
     place = 1 + depth / half_span
-    noise = ((random & 0x3FFF) * 2.0**-14 - 0.5) / 8
+    noise = ((random & 0x3FFF).float() * 2.0**-14 - 0.5) / 8
     rms = torch.where(live, _exp2(CODE_LOG_MIN + place.abs() * CODE_LOG_SPAN + noise).copysign(place), rms)
 
     momentum, rms = (values.clamp(-CODE_MAX, CODE_MAX).to(CODE_DTYPE) for values in (momentum, rms))
@@ -100,7 +100,7 @@ def split_weight(weight: Tensor, dtype: torch.dtype, random: Tensor) -> tuple[Te
 
 def _log2(values: Tensor) -> Tensor:
     """A float's bits, read as an integer, are its logarithm: exact at powers of two, linear between."""
-    return (values.view(torch.int32) - 0x3F800000) * 2.0**-23
+    return (values.view(torch.int32) - 0x3F800000).float() * 2.0**-23
 
 
 def _exp2(logs: Tensor) -> Tensor:

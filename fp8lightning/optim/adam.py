@@ -122,6 +122,8 @@ class FP8Adam(torch.optim.Adam):
             tensors = {key: shards.local(value) for key, value in state.items() if key != "step"}
             update(dense, grad.contiguous(), tensors, state["step"], settings, shards.first_index(param))
             if dense is not weight:
+                if streamer:
+                    streamer.wait()
                 weight.copy_(dense)
         # Autograd and caches of FP8 weights must see that a kernel wrote to them.
         torch.autograd.graph.increment_version([t for p, _ in pairs for t in {p, shards.local(p)}])

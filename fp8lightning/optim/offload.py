@@ -17,6 +17,7 @@ class Streamer:
     def __init__(self, device: torch.device) -> None:
         self.device, self.backend = device, torch.get_device_module(device)
         self.streams = itertools.cycle([self.backend.Stream(device) for _ in range(2)])
+        self.in_use: list[Tensor] = []  # temporaries must outlive the streams' work on them
 
     def update(
         self,
@@ -27,14 +28,11 @@ class Streamer:
         settings: AdamSettings,
         first_index: int,
     ) -> None:
-        """`adam_update`, for `grad` and `state` that may be on the host. Call `wait` before reading them."""
+        """`adam_update`, for `grad` and `state` that may be on the host. Call `wait` before reading any."""
         weight, grad = torch.atleast_1d(weight, grad)
-        main = self.backend.current_stream(self.device)
-        used = set()
+        self.in_use += [weight, grad]
         for (rows, start), stream in zip(row_pieces(weight, PIECE_SIZE), self.streams, strict=False):
-            if stream not in used:
-                stream.wait_stream(main)
-                used.add(stream)
+            stream.wait_stream(self.backend.current_stream(self.device))
             with self.backend.stream(stream):
                 home = {key: torch.atleast_1d(value)[rows] for key, value in state.items()}
                 away = {
@@ -44,8 +42,7 @@ class Streamer:
                 adam_update(weight[rows], piece_grad, away, step, settings, first_index + start)
                 for key, value in home.items():
                     value.copy_(away[key], non_blocking=True)
-        for stream in used:
-            main.wait_stream(stream)
 
     def wait(self) -> None:
         self.backend.synchronize(self.device)
+        self.in_use.clear()

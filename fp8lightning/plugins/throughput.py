@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,15 +37,14 @@ class FlopEstimate:
     """A model's FLOPs for one token, forward and backward. Recomputation does not count."""
 
     def __init__(self, model: nn.Module) -> None:
-        config = next((m.config for m in model.modules() if hasattr(_config(m), "get_text_config")), None)
-        config = config.get_text_config() if config is not None else None  # type: ignore[operator]
+        config = _text_config(model)
         # Each token meets every matrix but the embeddings, and only its own experts.
         self.matmuls = 0.0
         for module in model.modules():
             if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 for weight in module.parameters(recurse=False):
                     is_experts = weight.ndim == 3 and hasattr(config, "num_experts_per_tok")
-                    share = config.num_experts_per_tok / len(weight) if is_experts else weight.ndim >= 2  # type: ignore[union-attr]
+                    share = config.num_experts_per_tok / len(weight) if is_experts else weight.ndim >= 2
                     self.matmuls += (6 if weight.requires_grad else 4) * weight.numel() * share
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (
@@ -62,8 +61,10 @@ class FlopEstimate:
         return self.matmuls + self.attention * (x.shape[1] if x.ndim > 1 else 1)
 
 
-def _config(module: nn.Module) -> Any:
-    return getattr(module, "config", None)
+def _text_config(model: nn.Module) -> Any:
+    """That of the first Hugging Face model inside `model`, or None."""
+    configs: Iterator[Any] = (getattr(module, "config", None) for module in model.modules())
+    return next((config.get_text_config() for config in configs if hasattr(config, "get_text_config")), None)
 
 
 def peak_flops(device: torch.device) -> float | None:

@@ -242,6 +242,20 @@ def test_a_weight_cast_after_the_first_step_gains_low_bits():
     assert optimizer.state[weight]["step"] == 4 and optimizer.state[weight]["low_bits"].any()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_default_dtype_changes_nothing(dtype):
+    ours, usual = FP8AdamW([a := parameter(64, 128)]), FP8AdamW([b := twin_of(a)])
+    a.grad = b.grad = torch.randn(64, 128)
+    for _ in range(2):
+        usual.step()
+        torch.set_default_dtype(dtype)
+        try:
+            ours.step()
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert_same_bits(snapshot(ours), snapshot(usual))
+
+
 def test_what_it_cannot_do_is_refused_with_the_fix():
     with pytest.raises(ValueError, match="differentiated"):
         FP8AdamW([parameter(4)], differentiable=True)

@@ -1,4 +1,5 @@
 """The Adam update in one pass over memory. ops/adam.py and ops/adam_format.py define and explain it."""
+# mypy: disable-error-code="no-untyped-def"
 
 import math
 from collections.abc import Hashable, Mapping
