@@ -62,3 +62,6 @@ hydra:
     chdir: false
   # Hydra would write over its copy of the config before a changed setting could be refused.
   output_subdir: null
+  callbacks:
+    output_check:
+      _target_: fp8lightning.app.cli.OutputCheck

@@ -4,14 +4,24 @@ import argparse
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from fp8lightning.app.configs import CONF, expand_model_names, find_options, find_recipes, register_recipes
+from fp8lightning.app.configs import (
+    CONF,
+    expand_model_names,
+    find_options,
+    find_recipes,
+    quote_path,
+    register_recipes,
+)
 from fp8lightning.app.data.files import find_files
-from fp8lightning.app.errors import exit_on_mistake
+from fp8lightning.app.errors import UserError, blame, exit_on_mistake
 from fp8lightning.app.launch import launch
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import read_settings
@@ -54,7 +64,7 @@ def _hydra_arguments(arguments: list[str]) -> list[str]:
         _print_help(ours.recipes, ours.config_dir)
         raise SystemExit
     register_recipes(ours.recipes)
-    rest = [expand_model_names(argument, ours.config_dir) for argument in rest]
+    rest = [expand_model_names(quote_path(argument), ours.config_dir) for argument in rest]
     return [*rest, f"--config-dir={ours.config_dir}"] if ours.config_dir else rest
 
 
@@ -70,11 +80,32 @@ def _print_help(recipes: list[Path], config_dir: Path | None) -> None:
 
 
 def _job(config: DictConfig) -> None:
-    settings = read_settings(config)
-    runtime = HydraConfig.get().runtime
-    settings.output_dir = runtime.output_dir
-    settings.groups = {group: option for group, option in runtime.choices.items() if "/" not in group}
-    if not settings.data.name:
-        find_files(settings.data)
-    RunFolder(settings.output_dir).refuse_changes(settings)
-    launch(settings)
+    hydra_config = HydraConfig.get()
+    try:
+        settings = read_settings(config)
+        settings.output_dir = hydra_config.runtime.output_dir
+        settings.groups = {
+            key: option for key, option in hydra_config.runtime.choices.items() if "/" not in key
+        }
+        if not settings.data.name:
+            find_files(settings.data)
+        RunFolder(settings.output_dir).refuse_changes(settings)
+        launch(settings)
+    except (UserError, OSError) as error:
+        if hydra_config.mode == RunMode.MULTIRUN:  # Hydra reports only the first failure, after the last job
+            print(f"Job {hydra_config.job.num}: {error}", file=sys.stderr)
+        raise UserError(f"Error: {error}") from None
+
+
+class OutputCheck(Callback):
+    """Hydra makes output_dir before the job starts, and would end in a traceback if it could not."""
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        self._make(config.hydra.run.dir)
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        self._make(config.hydra.sweep.dir)
+
+    def _make(self, folder: str) -> None:
+        with exit_on_mistake(), blame(f"Cannot make output_dir={folder}", "Choose another."):
+            Path(str(folder)).mkdir(parents=True, exist_ok=True)

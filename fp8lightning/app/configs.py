@@ -9,6 +9,8 @@ from pathlib import Path
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 
 from fp8lightning.app.errors import blame, require
@@ -19,11 +21,12 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF = _ROOT / "conf"
 RECIPES = _ROOT / "recipes"
+_PATH_KEYS = ("output_dir", "model", "model.name", "data.path", "data.tokenizer", "data.cache_dir")
 
 
 def find_recipes(folders: Sequence[Path] = ()) -> dict[str, Path]:
     """The YAML files of recipes/ and then of `folders`, by name. A later one hides an earlier."""
-    recipes = {}
+    recipes: dict[str, Path] = {}
     for folder in (RECIPES, *folders):
         require(folder.is_dir(), f"--recipes {folder} is not a folder.")
         files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in (".yaml", ".yml")]
@@ -46,12 +49,23 @@ def find_options(config_dir: Path | None = None) -> dict[str, list[str]]:
     return options
 
 
+def quote_path(argument: str) -> str:
+    """Quote a path that Hydra's grammar would refuse, such as one with an accent or a parenthesis."""
+    key, _, path = argument.partition("=")
+    if key not in _PATH_KEYS:
+        return argument
+    try:
+        OverridesParser.create().parse_overrides([argument])
+    except OverrideParseException:
+        return f"{key}={QuotedString(path, Quote.single).with_quotes()}"
+    return argument
+
+
 def expand_model_names(argument: str, config_dir: Path | None = None) -> str:
     """Make each Hugging Face name or folder in `model=...` an option of the model group."""
     if not argument.startswith("model="):
         return argument
-    with blame(f"Cannot parse {argument}", "Quote a name that holds special characters."):
-        override = OverridesParser.create().parse_override(argument)
+    override = OverridesParser.create().parse_override(argument)
     if override.is_sweep_override() and not override.is_choice_sweep():
         return argument
     values = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
@@ -74,4 +88,6 @@ def compose(overrides: Sequence[str], recipes: Sequence[Path] = ()) -> Settings:
     """The settings that train.py would run with, given these words on its command line."""
     register_recipes(recipes)
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return read_settings(hydra.compose("train", [expand_model_names(word) for word in overrides]))
+        return read_settings(
+            hydra.compose("train", [expand_model_names(quote_path(word)) for word in overrides])
+        )

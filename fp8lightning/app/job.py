@@ -15,7 +15,7 @@ from fp8lightning.app.data.prepare import prepare_data
 from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, blame
 from fp8lightning.app.export import export
 from fp8lightning.app.loggers import build_logger, logging_to
-from fp8lightning.app.model import load_config
+from fp8lightning.app.model import folder_digest, load_config
 from fp8lightning.app.module import LanguageModel, build_optimizer
 from fp8lightning.app.plan import total_steps
 from fp8lightning.app.results import Results
@@ -42,7 +42,8 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
             stack.enter_context(folder.claimed())
         stack.enter_context(_explained(trainer))
         data = prepare_data(settings, tokenizer, config)
-        folder.refuse_changes(settings, data.digests)
+        digests = data.digests | {"the files of model.name": folder_digest(settings.model.name)}
+        folder.refuse_changes(settings, digests)
         steps = trainer.fit_loop.epoch_loop.max_steps = total_steps(settings, len(data.training))
         if not data.validation:
             trainer.limit_val_batches = 0
@@ -53,12 +54,14 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
             )
             return
         if trainer.is_global_zero:
-            trainer.logger = build_logger(settings, folder.begin(settings, data.digests))
+            trainer.logger = build_logger(settings, folder.begin(settings, digests))
             stack.enter_context(logging_to(trainer.logger, settings))
 
         monitor = FP8Monitor(count_tokens=itemgetter("tokens"))
-        results = Results(monitor, settings.trainer["enable_progress_bar"])
-        trainer.callbacks += [monitor, results, Checkpoints(folder, settings), *callbacks]
+        results = Results(
+            monitor, settings.trainer["log_every_n_steps"], settings.trainer["enable_progress_bar"]
+        )
+        trainer.callbacks[:0] = [monitor, results, Checkpoints(folder, settings), *callbacks]  # type: ignore[attr-defined]
         latest = max(folder.saved_checkpoints(), default=None)
         _say(
             trainer,

@@ -96,7 +96,7 @@ def launch(settings: Settings) -> None:
     )
     if status:
         how = "" if status == MISTAKE_STATUS else f" with status {status}"
-        raise UserError(f"The job in {settings.output_dir} failed{how}: see above.")
+        raise UserError(f"the job in {settings.output_dir} ended{how}; the cause is above.")
 
 
 def _rank_environments(settings: Settings) -> list[dict[str, str]]:

@@ -1,6 +1,8 @@
 """Building the Hugging Face causal model that the settings describe."""
 
+import hashlib
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -79,6 +81,17 @@ def _refuse_unknown(changes: dict[str, Any], config: PretrainedConfig) -> None:
         require(
             hasattr(config, key), f"model.config.{key} is not a setting of a {config.model_type} model.{hint}"
         )
+
+
+def folder_digest(name: str | None) -> str:
+    """Changes when a local model's config or weights do. It reads the middle megabyte of each file."""
+    digest = hashlib.sha256()
+    for pattern in ("config.json", "*.safetensors", "pytorch_model*.bin") if name else ():
+        for path in sorted(Path(str(name)).glob(pattern)):
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size // 2 - 2**19))
+                digest.update(file.read(2**20))
+    return digest.hexdigest()
 
 
 def build_model(

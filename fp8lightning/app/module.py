@@ -27,7 +27,7 @@ def mean_loss(model: nn.Module, batch: Batch) -> Tensor:
 
 def build_optimizer(settings: Settings, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in trained if parameter.ndim >= 2]},
         {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
     ]

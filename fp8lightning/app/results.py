@@ -13,10 +13,10 @@ from fp8lightning.plugins.monitor import FP8Monitor
 
 
 class Results(Callback):
-    """Sums stay on the device. They are read every `log_every_n_steps`, and after validation."""
+    """Sums stay on the device. They are read every `every_n_steps`, and after validation."""
 
-    def __init__(self, monitor: FP8Monitor, show_bar: bool) -> None:
-        self.monitor, self.show_bar = monitor, show_bar
+    def __init__(self, monitor: FP8Monitor, every_n_steps: int, show_bar: bool) -> None:
+        self.monitor, self.every_n_steps, self.show_bar = monitor, every_n_steps, show_bar
         self.speed: dict[str, float | None] = {"tokens_per_s": None, "peak_memory_bytes": None}
         self.curves: dict[str, list[tuple[int, float | None]]] = {"train_loss": [], "val_loss": []}
         self._bar: Any = None
@@ -66,7 +66,7 @@ class Results(Callback):
         step, loss, self._step_loss = trainer.global_step, self._step_loss, 0.0
         if step == trainer.max_steps:
             trainer.should_stop = True  # which has Lightning validate, whatever the interval
-        if step == 1 or step % trainer.log_every_n_steps == 0 or trainer.should_stop:
+        if step == 1 or step % self.every_n_steps == 0 or trainer.should_stop:
             self._record(
                 trainer, "train_loss", _sum(trainer, loss), lr=trainer.optimizers[0].param_groups[0]["lr"]
             )
@@ -104,6 +104,7 @@ class Results(Callback):
     def _record(self, trainer: Trainer, name: str, loss: float, **others: float) -> None:
         # JSON has no NaN.
         self.curves[name].append((trainer.global_step, loss if math.isfinite(loss) else None))
+        trainer.callback_metrics[name] = torch.tensor(loss)  # for a user's callbacks
         for logger in trainer.loggers:
             logger.log_metrics({name: loss, **others}, trainer.global_step)
         self._shown[name] = f"{loss:.4f}"

@@ -34,7 +34,7 @@ _FREE = (
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under the dotted keys of the command line."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
@@ -98,7 +98,9 @@ class RunFolder:
             if old.get(key) != new.get(key) and key not in _FREE and any(fnmatchcase(key, p) for p in _FIXED)
         ]
         changes += [
-            f"{key}: changed" for key, digest in (digests or {}).items() if record["digests"][key] != digest
+            f"{key}: changed"
+            for key, digest in (digests or {}).items()
+            if record["digests"].get(key) != digest
         ]
         if changes:
             raise UserError(
@@ -123,7 +125,7 @@ class RunFolder:
         """Record the settings, and return the run's id, which stays the same however often it resumes."""
         record = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "trained": False} | self.record()
         write_json(self.record_file, record | {"digests": digests, "settings": asdict(settings)})
-        return record["id"]
+        return str(record["id"])
 
     def mark_trained(self) -> None:
         write_json(self.record_file, self.record() | {"trained": True})

@@ -5,6 +5,7 @@ The defaults, and a line on what each key means, are in conf/.
 
 import codecs
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -18,6 +19,11 @@ def _require_count(key: str, value: Any, least: int) -> None:
     require(is_count, f"{key}={value} must be a whole number, {least} or more.")
 
 
+def _anchored(name: str | None) -> str | None:
+    """A folder's full path, so that the run can be exported from anywhere, or else the name as it is."""
+    return str(Path(name).absolute()) if name and name != "bytes" and Path(name).is_dir() else name
+
+
 @dataclass
 class ModelSettings:
     name: str | None
@@ -27,6 +33,7 @@ class ModelSettings:
     config: dict[str, Any]
 
     def __post_init__(self) -> None:
+        self.name = _anchored(self.name)
         require(
             not (self.name and self.meta_init),
             "model.meta_init=true would discard the pretrained weights. Set it to false.",
@@ -51,6 +58,7 @@ class DataSettings:
     prompt_column: str = "prompt"
 
     def __post_init__(self) -> None:
+        self.tokenizer = _anchored(self.tokenizer)
         require_choice("data.format", self.format, ["text", "chat", "prompt_response"])
         require(self.path is None or not self.name, "Give data.path or data.name, not both.")
         require(self.path not in ("", []), "data.path is empty. Name a file, folder or glob.")
@@ -104,7 +112,7 @@ class CheckpointSettings:
 @dataclass
 class LoraSettings:
     rank: int
-    alpha: float
+    alpha: int
     dropout: float
     targets: Any
 
@@ -141,9 +149,15 @@ class Settings:
             require(isinstance(value, int | float), f"{key}={value} must be a number.")
         if self.trainer["max_steps"] == -1:
             self.trainer["max_steps"] = None
-        for key in ("max_steps", "max_epochs", "accumulate_grad_batches", "num_nodes", "log_every_n_steps"):
+        for key in (
+            "max_steps",
+            "max_epochs",
+            "accumulate_grad_batches",
+        ):
             if self.trainer[key] is not None:
                 _require_count(f"trainer.{key}", self.trainer[key], 1)
+        for key in ("num_nodes", "log_every_n_steps"):
+            _require_count(f"trainer.{key}", self.trainer[key], 1)
         require(
             self.trainer["max_steps"] or self.trainer["max_epochs"],
             "The learning rate's decay needs an end: give trainer.max_steps or trainer.max_epochs.",

@@ -7,7 +7,7 @@ import torch
 from hydra.utils import get_class, instantiate
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from fp8lightning.app.errors import blame, require_choice
 from fp8lightning.app.launch import OWN_RANKS
@@ -51,7 +51,7 @@ def build_precision(settings: Settings) -> Precision:
 
 def build_trainer(settings: Settings) -> Trainer:
     """A Trainer with no logger or callbacks yet, so that a mistake in it shows before any data is read."""
-    plugins: list[Precision | ClusterEnvironment] = [build_precision(settings)]
+    plugins: list[Any] = [build_precision(settings)]
     if OWN_RANKS in os.environ:
         plugins.append(LightningEnvironment())  # else Lightning would look for SLURM's tasks
     dtypes = {

@@ -129,6 +129,7 @@ def test_slurm_is_one_override_away():
         ("data.seq_len=long", "data.seq_len: Value 'long'"),
         ("schedule.decay=cosin", "Choose from: cosine, linear, constant"),
         ("trainer.devices=two", "must be a count"),
+        (f"output_dir={ROOT}/train.py/run", "Cannot make output_dir"),
         ("data=chat", "give data.path"),
         ("data.seq_len=9000", "Use data.seq_len=8192 or less"),
     ],

@@ -98,8 +98,14 @@ def test_folders_globs_and_lists():
         write_records(name, [{"text": text}])
     for stray in ("d/README.md", "d/._a.jsonl", "d/picture.png"):
         Path(stray).write_text("not data")
-    for path in ("d", "'d/**/*.[jJ]*'", "[d/a.jsonl,'d/b [1].JSONL',d/sub,d/../d/a.jsonl]"):
+    Path("d/sub/up").symlink_to("..")
+    for path in ("d", "['d/*.[jJ]*',d/s*/*.jsonl]", "[d/a.jsonl,'d/b [1].JSONL',d/sub,d/../d/a.jsonl]"):
         assert corpus(f"data.path={path}").tokens.tolist() == TOKENS
+
+
+@pytest.mark.parametrize("name", ["données (1).jsonl", "it's.jsonl", "a=b.jsonl"])
+def test_names_that_hydra_would_refuse(name):
+    assert tokens_of(name, LINES.encode()) == TOKENS
 
 
 def test_a_hugging_face_dataset(monkeypatch, tmp_path):

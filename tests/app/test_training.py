@@ -2,6 +2,7 @@
 
 import csv
 import traceback
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 from fp8lightning.app import export
 from fp8lightning.app.configs import compose
 from fp8lightning.app.data.prepare import prepare_data
+from fp8lightning.app.errors import UserError
 from fp8lightning.app.model import build_model, load_config
 from fp8lightning.app.tokenizer import byte_tokenizer, load_tokenizer
 from tests.app.program import (
@@ -205,8 +207,13 @@ def test_a_pretrained_folder_is_fine_tuned_and_exported_with_its_ties(gpt2_folde
     model, before = assert_exported("run"), AutoModelForCausalLM.from_pretrained(gpt2_folder)
     assert model.lm_head.weight is model.transformer.wte.weight
     assert 0 < (model.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
-    export.main(["run", "again"])
+    with chdir("run"):
+        export.main([".", "../again"])
     assert_exported("run", "again")
+
+    model.save_pretrained(gpt2_folder)
+    with pytest.raises(UserError, match=r"the files of model\.name: changed"):
+        run("run", f"model={gpt2_folder}", *write_pairs(), base=SMALL_DATA)
 
 
 def test_lora_trains_only_adapters_and_exports_them_merged_and_apart(gpt2_folder):

@@ -84,7 +84,8 @@ def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase) -> 
     digest, count, largest = hashlib.sha256(), 0, 0
     with ExitStack() as stack:
         files: list[Any] = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
-        bar = stack.enter_context(tqdm(desc="Tokenizing", total=source.size, unit="B", unit_scale=True))
+        title = f"Tokenizing {len(source.files)} file(s)"
+        bar = stack.enter_context(tqdm(desc=title, total=source.size, unit="B", unit_scale=True))
         for passage in encode(source.records(bar.update), source.data.format, tokenizer):
             tokens = passage.tokens.astype(dtype).tobytes()
             targets = b"" if passage.targets is None else passage.targets.tobytes()

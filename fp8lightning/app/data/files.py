@@ -39,6 +39,7 @@ def find_files(data: DataSettings) -> list[Path]:
         for file in _expand(str(entry)):
             by_target.setdefault(file.resolve(), file)
     for file in by_target.values():
+        require(file.is_file(), f"{file} is not a regular file. Save the text to one.")
         require(_suffix(file) not in _TABLES, f"{file} is a table. Save it as JSON Lines or Parquet.")
         require(
             data.format == "text" or kind_of(file) != "text",
@@ -72,6 +73,9 @@ def _walk(folder: Path) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         raise error
 
+    seen = set()  # links may form a loop
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        seen.add(Path(parent).resolve())
+        visible = (name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in visible if Path(parent, name).resolve() not in seen)
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))

@@ -50,10 +50,9 @@ class Source:
         if self.dataset is not None:
             name = f"data.name={self.data.name}"
             _require_columns(self.dataset.column_names, self.data, name)
+            size_of_row = self.size / max(1, len(self.dataset))
             batches = self.dataset.select_columns(self.data.columns).with_format("arrow").iter(_ROWS_AT_ONCE)
-            yield from _rows(
-                batches, self.data, name, lambda rows: advance(self.size * rows / len(self.dataset))
-            )
+            yield from _rows(batches, self.data, name, lambda rows: advance(rows * size_of_row))
             return
         for path in self.files:
             with path.open("rb") as raw, blame(f"Cannot read {path}"):
