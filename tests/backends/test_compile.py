@@ -23,7 +23,8 @@ def twins(model, **options):
 
 
 @pytest.mark.parametrize(
-    ("backend", "family"), [("native", "Qwen2"), ("native", "Qwen3"), ("native", "Gemma2"), ("torchao", "Qwen2")]
+    ("backend", "family"),
+    [("native", "Qwen2"), ("native", "Qwen3"), ("native", "Gemma2"), ("torchao", "Qwen2")],
 )
 def test_a_whole_model_is_one_graph_with_the_eager_gradients(backend, family):
     eager, model = twins(causal_lm(family, num_hidden_layers=1, use_cache=False), backend=backend)

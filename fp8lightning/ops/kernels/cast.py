@@ -41,13 +41,14 @@ def _power_of_two(exponent):
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["M", "N", "a_height", "ab_height"])
+@triton.jit(do_not_specialize=["M", "N", "tiles", "across", "a_height", "ab_height"])
 def cast_kernel(
     a, b, c,  # the op's inputs
     out, out_t,  # [M, N] and [N, M], padded unless MODE is "wide"; swiglu_grad's are twice as wide
     hidden_t, hidden_scale,  # swiglu_grad only: where to store swiglu's own columns, and with what scale
     scale_out, amax, history,
-    M, N, a_height, ab_height,
+    M, N, tiles, across,  # how many tiles there are in all, and side by side
+    a_height, ab_height,  # plain only: the rows at which b and c begin
     OP: tl.constexpr, MODE: tl.constexpr, LIMIT_BITS: tl.constexpr, EXACT: tl.constexpr,
     ALIGNED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
@@ -62,8 +63,6 @@ def cast_kernel(
         width = 2 * N
     if MODE != "wide":
         height, width = (height + 15) // 16 * 16, (width + 15) // 16 * 16
-    across = tl.cdiv(N if ALIGNED else N + 15, BN)
-    tiles = tl.cdiv(height, BM) * across
 
     if MODE == "wide":
         scale = 1.0
@@ -85,7 +84,10 @@ def cast_kernel(
         else:
             scale = _power_of_two(exponent)
 
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    # "verify" has few programs, so that it costs nothing when it has nothing to do. The others have one for
+    # each tile, and bounds that let the compiler drop the loop.
+    for turn in range(tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if MODE == "verify" else 1):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
         rows = tile // across * BM + tl.arange(0, BM)
         cols = tile % across * BN + tl.arange(0, BN)
         inside = (rows < M)[:, None] & (cols < N)[None, :]  # elsewhere the values are zero: the padding

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8lightning.ops.dispatch import check_once
-from fp8lightning.ops.fp8 import E4M3, LIMIT_BITS, Cast, empty_codes, pad_matrix, padded, quantize, scale_for
+from fp8lightning.ops.fp8 import E4M3, LIMIT_BITS, Cast, empty_codes, pad_matrix, quantize, scale_for
 from fp8lightning.ops.kernels.cast import cast_kernel
 from fp8lightning.ops.kernels.common import dense, dtypes_of, resident_programs, sample_like
 from fp8lightning.ops.site import Site
@@ -86,14 +86,15 @@ def _launch(
     a, b, c = [*map(dense, inputs), None, None][:3]
     height, width = shape_of(op, inputs)[0], _tiled_width(op, inputs)
     tile_height, tile_width = (32, 128) if op == "swiglu_grad" else (64, 128)
-    tiles = -(-height // tile_height) * -(-padded(width) // tile_width)
+    across = -(-(width if width % 16 == 0 else width + 15) // tile_width)  # tiles cover any padding too
+    tiles = -(-height // tile_height) * across
     amax = first.new_zeros((), dtype=torch.int32) if site else None
     for mode in modes:
         programs = min(tiles, resident_programs(first.device)) if mode == "verify" else tiles
         cast_kernel[(programs,)](
             a, b, c, out, out_t, *((hidden.columns, hidden.scale) if hidden else (None, None)),
             scale, amax, site.history(first.device) if site else None,
-            height, width, len(first), len(first) + (0 if b is None else len(b)),
+            height, width, tiles, across, len(first), len(first) + (0 if b is None else len(b)),
             op, mode, LIMIT_BITS[site.dtype] if site else 0, site is not None and site.exact,
             width % 16 == 0, tile_height, tile_width, num_warps=4,
         )  # fmt: skip
