@@ -95,12 +95,11 @@ class FusedBlock(Mixin):
         dtype, training = compute_dtype(hidden_states), torch.is_grad_enabled()
         residual, attended = self._attend(hidden_states, dtype, training, **kwargs)
         mlp, norm = self.mlp, self.post_attention_layernorm
-        output = GatedMLP.apply(
-            residual.flatten(0, 1), attended.flatten(0, 1), norm.weight,
+        return GatedMLP.apply(
+            residual, attended, norm.weight,
             mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight, self.fp8.gate_up,
             mlp.down_proj.fp8, norm.variance_epsilon, dtype, training, self.fp8.recompute_mlp,
         )  # fmt: skip
-        return output.view_as(hidden_states)
 
     def _can_serve(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
         attention, angles = self.self_attn, kwargs.get("position_embeddings")

@@ -12,7 +12,7 @@ from fp8lightning.ops.norm import add_and_rstd, norm_backward
 
 
 class GatedMLP(torch.autograd.Function):
-    """x + down(silu(gate(norm(x))) * up(norm(x))), where x = residual + delta, both [tokens, width].
+    """x + down(silu(gate(norm(x))) * up(norm(x))), where x = residual + delta, both [..., width].
 
     Neither the normalized x nor the gated product exists outside FP8: the backward pass casts them
     again from x and from `gate_up`, and with `recompute` it multiplies out `gate_up` again too.
@@ -34,7 +34,7 @@ class GatedMLP(torch.autograd.Function):
         training: bool,
         recompute: bool,
     ) -> Tensor:
-        x, rstd = add_and_rstd(residual, delta, eps)
+        x, rstd = add_and_rstd(residual.flatten(0, -2), delta.flatten(0, -2), eps)
         normed = cast(first.input, "norm", x, rstd, gain, columns=False)
         first8 = first.cast_weights([gate, up], training)
         gate_up = first.output(normed, first8, (x.shape[0], 2 * gate.shape[0]), dtype)
@@ -46,13 +46,14 @@ class GatedMLP(torch.autograd.Function):
             first8.columns, first8.scale, second8.columns, second8.scale,
         )  # fmt: skip
         ctx.first, ctx.second, ctx.dtype = first, second, dtype
-        return fresh(x + second.output(hidden, second8, (x.shape[0], x.shape[1]), dtype))
+        return fresh((x + second.output(hidden, second8, (x.shape[0], x.shape[1]), dtype)).view_as(residual))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, rstd, gain, gate, up, down, gate_up, normed_scale, hidden_scale, *weights8 = ctx.saved_tensors
         first, second, dtype, needed = ctx.first, ctx.second, ctx.dtype, ctx.needs_input_grad
+        shape, grad = grad.shape, grad.flatten(0, -2)
         tokens, inner, recompute = x.shape[0], gate.shape[0], gate_up is None
 
         normed = cast(first.input, "norm", x, rstd, gain, rows=recompute, scale=normed_scale)
@@ -73,4 +74,5 @@ class GatedMLP(torch.autograd.Function):
         first_grads = first.weight_grads(gate_up_grad, normed, [gate, up], needed[3:5])
         normed_grad = first.input_grad(gate_up_grad, first8, x.shape, dtype)
         x_grad, gain_grad = norm_backward(normed_grad, x, rstd, gain, grad)
+        x_grad = x_grad.view(shape)
         return x_grad, x_grad, gain_grad, *first_grads, *down_grads, None, None, None, None, None, None

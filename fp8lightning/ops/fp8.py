@@ -11,6 +11,8 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # The bits of each format's largest value as a float32: 448 and 57344.
 LIMIT_BITS = {E4M3: 0x43E00000, E5M2: 0x47600000}
 
+_E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(E4M3).float()
+
 
 class Cast(NamedTuple):
     """A matrix in FP8: `rows * scale`.
@@ -31,7 +33,14 @@ class Cast(NamedTuple):
         """The padded matrix in float32."""
         codes = self.rows if self.columns is None else self.columns.t()
         assert codes is not None
-        return codes.float() * self.scale
+        return decode(codes) * self.scale
+
+
+def decode(codes: Tensor) -> Tensor:
+    """`codes.float()`, for which a CPU takes five times as long as for a table."""
+    if codes.dtype == E4M3 and codes.is_cpu and not torch.compiler.is_compiling():
+        return _E4M3_VALUES.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
+    return codes.float()
 
 
 def padded(size: int) -> int:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fp8lightning.ops.fp8 import Cast
+from fp8lightning.ops.fp8 import Cast, decode
 
 
 def scaled_matmul(
@@ -27,7 +27,7 @@ def scaled_matmul(
         )
     else:
         with torch.autocast(a.rows.device.type, enabled=False):
-            product = (a.rows.float() @ b.rows.float().t()) * (a.scale * b.scale)
+            product = (decode(a.rows) @ decode(b.rows).t()).mul_(a.scale * b.scale)
     product = product[:height, :width]
     if bias is not None:
         product += bias
