@@ -8,6 +8,7 @@ its own. So a rank that skips a block still sends its shard of that block, and z
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum
+from functools import lru_cache
 
 import torch
 import torch.distributed as dist
@@ -22,12 +23,18 @@ class Task(IntEnum):
     FORWARD_GATHER = 3
 
 
+@lru_cache(maxsize=1)
+def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
+    """One for all the runs of a process: torch never frees a group."""
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
 class Agreement:
     """With `static_graph` the user promises that ranks want the same, and nothing is exchanged."""
 
     def __init__(self, units: int, static_graph: bool, timeout: timedelta | None) -> None:
         self._units = units
-        self._group = None if static_graph else dist.new_group(backend="gloo", timeout=timeout)
+        self._group = None if static_graph else _host_group(dist.group.WORLD, timeout)
         self.helpers: dict[Task, Callable[[int], None]] = {}  # how to take part in a task, given its unit
 
     def await_turn(self, task: Task, unit: int) -> None:

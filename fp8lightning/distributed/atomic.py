@@ -47,14 +47,14 @@ def commit(path: Path) -> None:
         remove(previous_of(path))
         path.rename(previous_of(path))
         draft.rename(path)
-        remove(previous_of(path))
     sync(path.parent)
     delete(draft)
+    remove(previous_of(path), via=draft)
 
 
-def remove(path: Path) -> None:
+def remove(path: Path, via: Path | None = None) -> None:
     if _is_folder(path):  # it must lose its name before it loses its first file
-        path = path.rename(start_draft(path))
+        path = path.rename(via or start_draft(path))
     delete(path)
 
 

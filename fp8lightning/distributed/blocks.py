@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 BlockNames = Sequence[str | type[nn.Module]]
-_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LISTS = (nn.ModuleList, nn.Sequential)
 
 
 def find_blocks(model: nn.Module, names: BlockNames | None = None) -> list[nn.Module]:
@@ -34,6 +34,10 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
 
 
+def _has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
 def _is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and not isinstance(module, nn.ParameterList)
 
@@ -41,9 +45,11 @@ def _is_callable(module: nn.Module) -> bool:
 def _listed(model: nn.Module) -> Iterator[nn.Module]:
     """Members of lists. A member that is mostly a stack of layers yields to those layers."""
     for child in model.children():
-        if isinstance(model, _LISTS) and _is_callable(child) and not _holds_most_in_a_list(child, model):
+        # A dictionary's plain layers, such as embeddings and LoRA adapters, are often read without a call.
+        listed = isinstance(model, _LISTS) or (isinstance(model, nn.ModuleDict) and _has_children(child))
+        if listed and _is_callable(child) and not _holds_most_in_a_list(child, model):
             yield child
-        elif not _is_adapter(child):
+        else:
             yield from _listed(child)
 
 
@@ -57,13 +63,8 @@ def _holds_most_in_a_list(member: nn.Module, siblings: nn.Module) -> bool:
 
 
 def _repeats_a_composite(stack: nn.Module) -> bool:
-    kinds = Counter(type(member) for member in stack.children() if any(member.children()))
+    kinds = Counter(type(member) for member in stack.children() if _has_children(member))
     return any(count > 1 for count in kinds.values())
-
-
-def _is_adapter(module: nn.Module) -> bool:
-    """PEFT keeps its adapters in dictionaries, and reads their weights without calling them."""
-    return hasattr(module, "adapter_layer_names")
 
 
 def _named(model: nn.Module, names: BlockNames) -> Iterator[nn.Module]:
@@ -71,7 +72,7 @@ def _named(model: nn.Module, names: BlockNames) -> Iterator[nn.Module]:
     for name in names:
         found = [module for path, module in modules if _matches(name, path, module)]
         if not found:
-            kinds = sorted({type(module).__name__ for _, module in modules if any(module.children())})
+            kinds = sorted({type(module).__name__ for _, module in modules if _has_children(module)})
             raise ValueError(
                 f"blocks={name!r} matches no module. Give a class, a class name or a glob over module names "
                 f"such as 'model.layers.*'. This model has: {', '.join(kinds)}."

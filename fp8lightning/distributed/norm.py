@@ -27,13 +27,14 @@ def global_norm(gradients: Iterable[Tensor]) -> Tensor:
 
     With sharded gradients this is a collective. It never waits for the device.
     """
+    gradients = list(gradients)
     by_group: dict[dist.ProcessGroup | None, list[Tensor]] = defaultdict(list)
     for gradient in gradients:
         part = gradient.coalesce().values() if gradient.is_sparse else local(gradient)
         by_group[_shard_group(gradient)].append(part)
     if not by_group:
         return torch.zeros(())
-    device = _compute_device([part for parts in by_group.values() for part in parts])
+    device = _compute_device(gradients)
     total = torch.zeros((), dtype=torch.float64, device=device)
     for group, parts in by_group.items():
         squares = _sum_of_squares(parts, device)
@@ -51,11 +52,16 @@ def _shard_group(gradient: Tensor) -> dist.ProcessGroup | None:
     return None
 
 
-def _compute_device(parts: list[Tensor]) -> torch.device:
-    device = next((part.device for part in parts if not part.is_cpu), None)
-    if device is None and torch.cuda.is_initialized() and any(part.is_pinned() for part in parts):
-        return torch.device("cuda", torch.cuda.current_device())  # offloaded from a GPU
-    return device or torch.device("cpu")
+def _compute_device(gradients: list[Tensor]) -> torch.device:
+    """Where the weights are, even if their gradients are offloaded."""
+    for gradient in gradients:
+        if isinstance(gradient, DTensor) and gradient.device_mesh.device_type == "cuda":
+            return torch.device("cuda", torch.cuda.current_device())
+        if not gradient.is_cpu:
+            return gradient.device
+        if torch.cuda.is_initialized() and gradient.is_pinned():
+            return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def _sum_of_squares(parts: list[Tensor], device: torch.device) -> Tensor:

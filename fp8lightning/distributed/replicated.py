@@ -47,17 +47,18 @@ class ReplicatedGradients(Gradients):
                 "If that is intended, pass FP8DDPStrategy(find_unused_parameters=True); if they never train, "
                 f"freeze them. Among those still awaited: {self._awaited()}."
             )
-        for param in self.params if self._sync else ():
-            if param.grad is None:  # no rank used it
+        for param in self.params:
+            if self._sync and param.grad is None:  # no rank used it
                 self.totals.pop(param, None)
             param.grad = None
 
     def _take(self, param: Tensor) -> None:
         gradient = param.grad
-        if not self._sync:
-            super()._take(param)
-        elif gradient is not None:  # DDP still needs it
-            self._add(param, gradient, self.totals)
+        super()._take(param)
+        if self._sync:  # DDP's own hook runs next, and needs it
+            param.grad = gradient
+        elif self._finds_unused and gradient is not None:  # it only notes that there is one
+            param.grad = param.new_zeros(()).expand_as(param)
 
     def _bucket_is_ready(self, state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         self._ready.update(zip(bucket.parameters(), bucket.gradients(), strict=True))

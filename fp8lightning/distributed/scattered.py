@@ -39,7 +39,7 @@ class ScatteredGradients(Gradients):
         self._across = (
             Wire(reduce_dtype, sharding.mesh.get_group("replicate")) if sharding.replicas > 1 else None
         )
-        self._whole_totals = Accumulator(totals.dtype, totals.device, totals.offload)  # stage 1
+        self._whole_totals = Accumulator(totals.dtype, totals.device, totals.offload)  # stage 1, scalars
         self._fresh: dict[Tensor, Tensor] = {}  # stages 2 and 3: whole gradients not yet scattered
         self._unaveraged: set[Tensor] = set()  # scattered, but not yet averaged over replicas
         self._awaited: list[set[Tensor]] = []
@@ -112,7 +112,7 @@ class ScatteredGradients(Gradients):
         is_block = 0 < index < self._scalars
         if is_block and self._block not in (0, index):  # backward has left a block with unused parameters
             self._request(self._block)
-        if self._sharding.stage == 1:
+        if self._sharding.stage == 1 or index == self._scalars:
             self._add(shard, gradient, self._whole_totals)
         else:
             self._fresh[shard] = self._fresh[shard] + gradient if shard in self._fresh else gradient

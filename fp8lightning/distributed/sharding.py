@@ -7,7 +7,7 @@ optimizer step; stage 3 frees each block after each use. Gradients go their own 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, cast
 
 import torch
@@ -26,9 +26,14 @@ from fp8lightning.layers.weights import fp8_matrices
 
 def shard_mesh(device: torch.device, replicas: int) -> DeviceMesh:
     """Neighbouring ranks, which usually share a node, shard together."""
+    return _mesh(dist.group.WORLD, device.type, replicas)
+
+
+@lru_cache(maxsize=1)
+def _mesh(world: dist.ProcessGroup, device_type: str, replicas: int) -> DeviceMesh:
     shape = {"replicate": replicas} if replicas > 1 else {}
-    shape["shard"] = dist.get_world_size() // replicas
-    return init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    shape["shard"] = world.size() // replicas
+    return init_device_mesh(device_type, tuple(shape.values()), mesh_dim_names=tuple(shape))
 
 
 def sharding_of(model: nn.Module) -> "Sharding | None":
@@ -59,6 +64,8 @@ class Sharding:
             materialize(model, module, device, restoring)
             module.to(device)
             make_equal(module)
+            if module is not model:
+                module.register_forward_hook(_without_views)  # before FSDP2's own
             scalars = {param for param in module.parameters() if param.ndim == 0}
             fully_shard(module, mesh=self.mesh, reshard_after_forward=False, ignored_params=scalars)
         self.units = [Unit(module) for module in (model, *modules)]
@@ -97,9 +104,8 @@ class Sharding:
             module.set_reshard_after_forward(frees, recurse=False)
             module.set_reshard_after_backward(frees, recurse=False)
         self._matrices = exact_matrices(self.model) if fp8_gather and self.shard_group.size() > 1 else []
-        if stage == 3:
-            for matrix in fp8_matrices(self.model):
-                matrix.cache = False
+        for matrix in fp8_matrices(self.model):
+            matrix.cache = stage < 3
 
     def refresh(self) -> None:
         """Before a step method, on all ranks. The first after `release` takes the weights' scales."""
@@ -172,3 +178,14 @@ class Sharding:
 
     def _help_gather(self, index: int) -> None:
         self._gathers[index].run()
+
+
+@torch.compiler.disable
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP2 gathers for backward in a hook on a block's output. Changing a view in place would drop it."""
+
+    def own(value: Any) -> Any:
+        is_view = isinstance(value, Tensor) and value.requires_grad and value._base is not None
+        return value.clone() if is_view else value
+
+    return tuple(map(own, output)) if type(output) is tuple else own(output)

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from fp8lightning.distributed.checkpoint import map_values
 from fp8lightning.distributed.shards import moved, rows_on_rank
@@ -70,6 +71,15 @@ def move_state(optimizer: Optimizer, device: torch.device | str) -> None:
         for name, value in state.items():
             if isinstance(value, Tensor) and name not in _COUNTERS:
                 state[name] = moved(value, device)
+
+
+class MaskedAssignment(TorchFunctionMode):
+    """DTensor lacks `tensor[mask] = number`, with which Rprop steps. It has `masked_fill_`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__setitem__ and isinstance(args[1], DTensor) and args[1].dtype == torch.bool:
+            func = Tensor.masked_fill_
+        return func(*args, **kwargs or {})
 
 
 @torch.no_grad()

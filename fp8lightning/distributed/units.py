@@ -40,6 +40,7 @@ class Unit:
         self._state._pre_forward(self.module, (), {})
 
     def leave(self, output: Any) -> Any:
+        self.enter()  # if the code called the module, FSDP2 took that for the end, and would now free it
         return self._state._post_forward(self.module, (), output)
 
     def gather(self) -> None:

@@ -43,6 +43,8 @@ class FP8DDPStrategy(FP8Strategy):
         # Under manual optimization each backward pass usually reaches only one optimizer's parameters.
         self._ddp_kwargs.setdefault("find_unused_parameters", not self.module.automatic_optimization)
         self._ddp_kwargs["gradient_as_bucket_view"] = True
+        if self._layer_sync:
+            self._layer_sync.apply(self.module)
         self.configure_ddp()
         assert isinstance(self.model, DistributedDataParallel)
         return ReplicatedGradients(self.model, totals, self.reduce_dtype)

@@ -1,7 +1,7 @@
 """ZeRO stages 1, 2 and 3 on FSDP2."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -74,15 +74,11 @@ class FP8FSDPStrategy(FP8Strategy):
         self.blocks = [blocks] if isinstance(blocks, str | type) else blocks
         self.fp8_gather, self.static_graph = fp8_gather, static_graph
         self._sharding: Sharding | None = None
-        self._mesh: DeviceMesh | None = None
 
     @property
     def mesh(self) -> DeviceMesh:
-        if sharding := sharding_of(self.module):
-            return sharding.mesh
-        if self._mesh is None:
-            self._mesh = shard_mesh(self.root_device, self.replicas)
-        return self._mesh
+        sharding = sharding_of(self.module)
+        return sharding.mesh if sharding else shard_mesh(self.root_device, self.replicas)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -135,6 +131,8 @@ class FP8FSDPStrategy(FP8Strategy):
             return
         self._sharding = sharding_of(self.module)
         if self._sharding is None:
+            if self._layer_sync:  # for good: it replaces modules, which sharding does not survive
+                self._layer_sync.apply(self.module)
             self._sharding = Sharding(
                 self.module,
                 self.root_device,
@@ -147,6 +145,10 @@ class FP8FSDPStrategy(FP8Strategy):
             for toggle in ("toggle_optimizer", "untoggle_optimizer"):
                 self._sharding.sync_trainable_after(toggle)
         self._sharding.configure(self.stage, self.fp8_gather)
+        # FSDP2 reuses the tensors of its first gather for ever. Made in inference mode, they cannot train.
+        trainer = self.module.trainer
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False
 
     @override
     def _reduced_gradients(self, totals: Accumulator) -> Gradients:
@@ -234,7 +236,8 @@ class FP8FSDPStrategy(FP8Strategy):
         model: pl.LightningModule | nn.Module | None = None,
         **kwargs: Any,
     ) -> Any:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        with states.MaskedAssignment() if isinstance(optimizer, torch.optim.Rprop) else nullcontext():
+            result = super().optimizer_step(optimizer, closure, model, **kwargs)
         if self.offload:
             self._place_state(optimizer)
             if isinstance(optimizer, FP8Adam):

@@ -110,8 +110,6 @@ class FP8Strategy(DDPStrategy):
         """Convert, then place: layers are chosen, and weights narrowed, while they are whole or on meta."""
         if self._model_is_ready:
             return
-        if self._fitting and self._layer_sync and self.world_size > 1:
-            self._layer_sync.apply(self.module)
         self.precision_plugin.convert_module(self.module)
         self._place_model(restoring)
         self._model_is_ready = True
@@ -148,9 +146,9 @@ class FP8Strategy(DDPStrategy):
     @override
     def teardown(self) -> None:
         self._close_gradients()
-        if any(param.is_meta for param in self.module.parameters()):  # set-up failed, and meta cannot move
-            return
-        super().teardown()
+        module = self.lightning_module
+        if module is None or not any(param.is_meta for param in module.parameters()):  # meta cannot move
+            super().teardown()
 
     def _close_gradients(self) -> None:
         if self._gradients is not None:

@@ -28,14 +28,18 @@ class RankFailedError(AssertionError):
     pass
 
 
-def on_ranks(ranks, function, *args, backend="gloo", **kwargs):
-    """Each rank's result of a module-level function. If a rank fails, the others are killed."""
+def server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    return context
+
+
+def on_ranks(ranks, function, *args, backend="gloo", **kwargs):
+    """Each rank's result of a module-level function. If a rank fails, the others are killed."""
     with tempfile.TemporaryDirectory() as folder:
         job = pickle.dumps((function, args, kwargs))
         processes = [
-            context.Process(target=_run_rank, args=(rank, ranks, backend, Path(folder), job))
+            server().Process(target=_run_rank, args=(rank, ranks, backend, Path(folder), job))
             for rank in range(ranks)
         ]
         try:
@@ -71,6 +75,6 @@ def _run_rank(rank, ranks, backend, folder, job):
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args, **kwargs)))
         dist.barrier()
     except BaseException:
-        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc(limit=-6)}")
         os._exit(1)
     os._exit(0)
