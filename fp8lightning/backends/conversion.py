@@ -102,7 +102,10 @@ class Conversion:
     def forward_context(self) -> Iterator[None]:
         """For each forward pass: autocast, and whatever the back end needs."""
         device = "cuda" if self._device_type == "cuda" else "cpu"
-        autocast = torch.autocast(device, self.compute_dtype, self.compute_dtype is not None)
+        # Autocast's cache of weights would miss an optimizer step inside the context.
+        autocast = torch.autocast(
+            device, self.compute_dtype, self.compute_dtype is not None, cache_enabled=False
+        )
         with autocast, self.backend.forward_context():
             yield
 

@@ -101,7 +101,8 @@ class StepGuard:
                 optimizer.found_inf = optimizer.grad_scale = None  # type: ignore[attr-defined]
         if bad is not None:
             self._skipped = self._skipped.to(bad.device) + bad
-            self.loss_scale.after_step(bad)
+            if self.scales_loss:
+                self.loss_scale.after_step(bad)
             run.count(bad, model, self.max_skipped_steps)
         return result
 

@@ -178,6 +178,19 @@ def test_manual_optimization_with_two_optimizers_on_one_backward_pass(dtype):
     assert max(map(error, actual, expected)) < 0.2
 
 
+def test_a_forward_after_a_manual_step_sees_the_new_weights_under_autocast():
+    class Twice(Task):
+        def training_step(self, batch, index):
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            self.losses = [self.loss(batch), copy.deepcopy(self.model)(batch[0]).float()]
+
+    task, batches = Twice(mlp(), lr=0.1), regression_batches(1)
+    task.automatic_optimization = False
+    trainer(FP8Precision(compute_dtype="bf16")).fit(task, loader(batches))
+    assert task.losses[0] == nn.functional.mse_loss(task.losses[1], batches[0][1])
+
+
 def test_weights_are_cast_once_a_step_and_the_result_is_the_same():
     task, batches, casts = Task(mlp()), regression_batches(8), Counter()
     with observing(lambda site, *_: casts.update([site.role])):
