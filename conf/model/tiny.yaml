@@ -1,4 +1,4 @@
-# A Llama of 0.9M parameters that two CPU cores can train.
+# A Llama of 0.5M parameters that two CPU cores can train.
 name: null
 lr: 3.0e-3 # the default of optimizer.lr
 recompute: false # recompute every block in backward
@@ -8,7 +8,7 @@ config: # a Hugging Face config
   vocab_size: null # null: the tokenizer's, rounded up to a multiple of 64
   hidden_size: 128
   intermediate_size: 384
-  num_hidden_layers: 4
+  num_hidden_layers: 2
   num_attention_heads: 4
   num_key_value_heads: 4
   max_position_embeddings: 8192

@@ -20,7 +20,7 @@ def build_logger(settings: Settings, run_id: str) -> Logger | None:
     arguments = settings.logger | {"save_dir": str(folder)}
     if arguments["_target_"].endswith("WandbLogger"):
         arguments |= {"id": run_id, "name": arguments.get("name") or f"{folder.parent.name}/{folder.name}"}
-        os.environ["WANDB_CACHE_DIR"] = os.environ["WANDB_DATA_DIR"] = str(folder)
+        os.environ.update(WANDB_CACHE_DIR=str(folder), WANDB_DATA_DIR=str(folder / "wandb"))
         if arguments.get("offline"):
             arguments |= {"mode": "offline", "resume": None}
     with blame("logger"):

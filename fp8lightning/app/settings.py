@@ -146,7 +146,7 @@ class Settings:
             ("optimizer.lr", self.optimizer.get("lr")),
             ("trainer.gradient_clip_val", self.trainer["gradient_clip_val"] or 0),
         ):
-            require(isinstance(value, int | float), f"{key}={value} must be a number.")
+            require(isinstance(value, int | float), f"{key}={value!r} must be a number.")
         if self.trainer["max_steps"] == -1:
             self.trainer["max_steps"] = None
         for key in (

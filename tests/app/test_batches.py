@@ -31,7 +31,11 @@ def prepared(*overrides):
 
 
 def rows(sequences):
-    return [sequences[index] for index in range(len(sequences))]
+    found = [sequences[index] for index in range(len(sequences))]
+    assert all(
+        sequences.count_targets(n) == (labels[1:] != IGNORED).sum() for n, (_, labels) in enumerate(found)
+    )
+    return found
 
 
 def texts_and_targets(tokenizer, *overrides):

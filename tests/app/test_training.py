@@ -47,7 +47,7 @@ def test_the_default_job_learns_as_well_in_fp8_as_in_fp32():
         assert (result["steps"], result["backend"], result["fp8_layers"], result["ranks"]) == (
             100,
             "native",
-            28,
+            14,
             ranks,
         )
         assert result["val_loss"] < 2.9

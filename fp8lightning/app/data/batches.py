@@ -17,8 +17,6 @@ from fp8lightning.app.data.split import IGNORED, Sequences
 _STEPS_AHEAD = 2
 _LENGTH_MULTIPLE = 16
 
-Row = tuple[np.ndarray, np.ndarray]
-
 
 class Batch(TypedDict):
     """Padding is on the right, where a causal model cannot see it, so there is no attention mask."""
@@ -69,14 +67,18 @@ class Batches:
         return indices
 
     def _step(self, step: int) -> list[Batch]:
-        # Every rank reads the whole step, which gives it the step's count of targets with no collective.
-        rows = [self.sequences[index] for index in self._indices(step)]
-        step_targets = _count_targets(rows)
-        mine = rows[self.rank :: self.ranks]
+        # Every rank counts the whole step's targets, which saves a collective.
+        indices = self._indices(step)
+        step_targets = int(sum(map(self.sequences.count_targets, indices)))
+        mine = indices[self.rank :: self.ranks]
         return [self._collate(mine[part :: self.accumulate], step_targets) for part in range(self.accumulate)]
 
-    def _collate(self, rows: list[Row], step_targets: int) -> Batch:
-        tokens, targets = sum(len(row) for row, _ in rows), _count_targets(rows)
+    def _collate(self, indices: np.ndarray, step_targets: int) -> Batch:
+        rows = [self.sequences[index] for index in indices]
+        tokens, targets = (
+            sum(len(row) for row, _ in rows),
+            int(sum(map(self.sequences.count_targets, indices))),
+        )
         if not targets:
             # Every rank must run every micro-batch. This one has a finite loss, and no weight.
             rows = [(np.zeros(2, np.int64), np.zeros(2, np.int64))]
@@ -96,7 +98,3 @@ class Batches:
             return tensor
         with torch.cuda.device(self.device):  # else this thread would open a context on GPU 0
             return tensor.pin_memory()
-
-
-def _count_targets(rows: list[Row]) -> int:
-    return sum(int((labels[1:] != IGNORED).sum()) for _, labels in rows)

@@ -91,8 +91,8 @@ def _lines(path: Path, raw: IO[bytes], encoding: str, longest: int) -> Iterator[
             number += is_whole
     except UnicodeError:
         raise UserError(
-            f"{path}, line {number}: this is not {encoding} text. Save the file as UTF-8, or name its "
-            "encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
+            f"{path}, line {number}: this is not {encoding} text, or it holds a NUL. Save the file as "
+            "UTF-8, or name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
         ) from None
     finally:
         text.close()

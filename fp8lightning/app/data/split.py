@@ -22,6 +22,9 @@ class Sequences(Protocol):
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """A sequence's tokens, and its labels: the same tokens, or IGNORED. The model shifts them."""
 
+    def count_targets(self, index: int) -> int:
+        """The labels that carry loss, which the first never does."""
+
 
 class Windows:
     """Spans of tokens laid end to end and cut every `length` tokens."""
@@ -38,10 +41,18 @@ class Windows:
         return max(0, self.count)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        positions = np.arange(index * self.length, min((index + 1) * self.length, self.total))
-        spans = np.searchsorted(self.ends, positions, side="right")
-        tokens = self.tokens[positions + self.stops[spans] - self.ends[spans]].astype(np.int64)
+        position = index * self.length
+        end, parts = min(position + self.length, self.total), []
+        while position < end:
+            span = self.ends.searchsorted(position, side="right")
+            shift, stop = self.stops[span] - self.ends[span], min(end, self.ends[span])
+            parts.append(self.tokens[position + shift : stop + shift])
+            position = stop
+        tokens = np.concatenate(parts, dtype=np.int64)
         return tokens, tokens
+
+    def count_targets(self, index: int) -> int:
+        return min(self.length, self.total - index * self.length) - 1
 
 
 class Examples:
@@ -49,18 +60,25 @@ class Examples:
 
     def __init__(self, corpus: Corpus, listed: np.ndarray, length: int, others: bool) -> None:
         self.corpus, self.listed, self.length, self.others = corpus, listed, length, others
+        assert corpus.targets is not None
+        self.targets = corpus.targets
         self.others_before = listed - np.arange(len(listed))
 
     def __len__(self) -> int:
         return len(self.corpus.passages) - len(self.listed) if self.others else len(self.listed)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        skipped = np.searchsorted(self.others_before, index, side="right")
-        passage = self.corpus.passages[index + skipped if self.others else self.listed[index]]
-        span = slice(passage["start"], min(passage["stop"], passage["start"] + self.length))
+        span = self._span(index)
         tokens = self.corpus.tokens[span].astype(np.int64)
-        assert self.corpus.targets is not None
-        return tokens, np.where(self.corpus.targets[span], tokens, IGNORED)
+        return tokens, np.where(self.targets[span], tokens, IGNORED)
+
+    def count_targets(self, index: int) -> int:
+        return int(self.targets[self._span(index)][1:].sum())
+
+    def _span(self, index: int) -> slice:
+        skipped = self.others_before.searchsorted(index, side="right")
+        passage = self.corpus.passages[index + skipped if self.others else self.listed[index]]
+        return slice(passage["start"], min(passage["stop"], passage["start"] + self.length))
 
 
 def split(corpus: Corpus, data: DataSettings, validation_tokens: int) -> tuple[Sequences, Sequences]:
