@@ -20,6 +20,8 @@ PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "fp8lightning.plugins.precision",
     "fp8lightning.plugins.fsdp",
+    "fp8lightning.backends.native",
+    "omegaconf",
     "pytest",
 ]
 

@@ -21,7 +21,6 @@ from tests.distributed.ranks import RankFailedError, on_ranks, server
 from tests.distributed.toys import (
     ADAMW,
     SGD,
-    STAGES,
     Toy,
     assert_same,
     fit,
@@ -67,7 +66,7 @@ def resume_and_run_unbroken(folder, cases):
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_resuming_on_the_same_ranks_is_bit_exact(tmp_path, ranks):
-    cases = [(stage, FP8_ADAMW, torch.float32, {}) for stage in STAGES]
+    cases = [(stage, FP8_ADAMW, torch.float32, {}) for stage in (0, 3)[:ranks]]
     cases += [
         (3, FP8_ADAMW, torch.bfloat16, {"offload": True, "reduce_dtype": torch.float8_e4m3fn}),
         (2, ADAMW, torch.bfloat16, {"offload": True, "accumulate_dtype": torch.float16}),

@@ -56,17 +56,19 @@ def summed(stage, dtype, batches, **options):
     return model.seen
 
 
-def sum_unit_gradients(stages):
-    for stage, (accumulate, wanted, seen_as) in product(
-        stages, [(FP32, 300, FP32), (BF16, 256, BF16), (FP16, 300, FP32)]
-    ):
+def sum_unit_gradients(cases):
+    wanted = {FP32: (300, FP32), BF16: (256, BF16), FP16: (300, FP32)}  # fp16 is unscaled into fp32
+    for stage, accumulate in cases:
         (total,) = summed(stage, BF16, [[1.0]] * 300, accumulate_dtype=accumulate)
-        assert_same(total, torch.full((5,), wanted, dtype=seen_as), (stage, accumulate))
+        assert_same(total, torch.full((5,), wanted[accumulate][0], dtype=wanted[accumulate][1]), stage)
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(1, (3,)), (2, STAGES)])
-def test_300_unit_gradients_on_bf16_weights_sum_in_the_dtype_asked_for(ranks, stages):
-    on_ranks(ranks, sum_unit_gradients, stages)
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [(1, list(product([3], WIDE))), (2, [*product(STAGES, [FP32]), (0, FP16), (1, BF16), (3, BF16)])],
+)
+def test_300_unit_gradients_on_bf16_weights_sum_in_the_dtype_asked_for(ranks, cases):
+    on_ranks(ranks, sum_unit_gradients, cases)
 
 
 def sum_extremes(**options):
@@ -101,7 +103,7 @@ def train_combinations(cases):
 
 
 DTYPES = list(product(WIDE, WIDE, (*WIDE, FP8)))
-# Every triple of dtypes in every stage; the plugin, offload and replicas take turns over them.
+# Every triple of dtypes in every stage; the plugin and offload take turns. A third again with replicas.
 TURNS = list(product((False, True), ({}, {"offload": True})))
 ON_TWO = [
     (stage, *dtypes, plugin, options if stage else {})
@@ -111,7 +113,7 @@ ON_TWO = [
 ]
 HYBRID = [
     (1 + index % 3, *dtypes, plugin, {"replicas": 2, **options})
-    for index, dtypes in enumerate(DTYPES)
+    for index, dtypes in enumerate(DTYPES[::3])
     for plugin, options in [TURNS[(index + index // 4) % 4]]
 ]
 

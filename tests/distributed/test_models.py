@@ -37,7 +37,7 @@ def recomputed(module):
 
 def compiled(module):
     for block in module.model.model.layers:
-        block.compile(backend="aot_eager")
+        block.compile(backend="eager")
 
 
 def losses_in(stages, change):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import RankFailedError, on_ranks
 from tests.distributed.toys import (
     Block,
     Steps,
@@ -96,6 +96,20 @@ def fail_under_ddp():
 def test_ddp_names_the_option_before_it_takes_a_step():
     for got in on_ranks(2, fail_under_ddp):
         torch.testing.assert_close(got, weights(Branching()), rtol=0, atol=0)
+
+
+class LeavesOneOut(Toy):
+    def loss(self, batch):
+        return super().loss(batch) if rank() == 0 else self.embed(batch).sum()
+
+
+def leave_one_out():
+    fit(LeavesOneOut(), strategy_for(0))
+
+
+def test_ddp_fails_rather_than_hangs_when_only_one_rank_leaves_parameters_unused():
+    with pytest.raises(RankFailedError, match=r"rank 1: [\s\S]*unused.*find_unused_parameters=True"):
+        on_ranks(2, leave_one_out)
 
 
 def predict_uneven_batches():

@@ -1,8 +1,8 @@
 """An unchanged LightningModule keeps all of Lightning's ways under the strategies."""
 
 import os
+import runpy
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fp8lightning import FP8DDPStrategy, FP8FSDPStrategy
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import on_ranks, server
 from tests.distributed.toys import (
     STAGES,
     Block,
@@ -219,13 +219,12 @@ def generate_after_fit():
     model = Llama()
     trainer = fit(model, strategy_for(3))
     prompt, length = tokens(1)[0][:1], 2 + 3 * rank()  # ranks stop at different times
+    options = {"max_new_tokens": length, "min_new_tokens": length, "do_sample": False, "synced_gpus": False}
     with trainer.strategy.gathered():
-        got = model.model.generate(prompt, max_new_tokens=length, min_new_tokens=length, do_sample=False)
+        got = model.model.generate(prompt, **options)
     plain = Llama()
     plain.load_state_dict(weights(model))
-    assert_same(
-        got, plain.model.generate(prompt, max_new_tokens=length, min_new_tokens=length, do_sample=False)
-    )
+    assert_same(got, plain.model.generate(prompt, **options))
 
 
 def test_a_sharded_model_generates():
@@ -287,23 +286,47 @@ def slurm_node(index):
     return {key: str(value) for key, value in (numbers | job).items()}
 
 
+def by_itself(script, output, port):
+    os.execv(sys.executable, [sys.executable, script, output, "2", "1"])
+
+
+def under_torchrun(script, output, port):
+    from torch.distributed.run import main
+
+    forked = ["--run-path", "--start-method=fork"]  # the ranks need not import torch again
+    main(["--nproc-per-node=2", f"--master-port={port}", *forked, script, output, "2", "1"])
+
+
+def as_slurm_task(script, output, port):
+    sys.argv = [script, output, "1", "2"]
+    runpy.run_path(script)
+
+
+def start(launch, variables, *args):
+    os.environ.update(variables)
+    launch(*args)
+
+
 @pytest.mark.parametrize(
-    ("environment", "launcher", "shape", "nodes"),
+    ("environment", "launch", "nodes"),
     [
-        ("LightningEnvironment", [], ["2", "1"], [{}]),
-        ("TorchElasticEnvironment", ["-m", "torch.distributed.run", "--nproc-per-node=2"], ["2", "1"], [{}]),
-        ("SLURMEnvironment", [], ["1", "2"], [slurm_node(0), slurm_node(1)]),
+        ("LightningEnvironment", by_itself, [{}]),
+        ("TorchElasticEnvironment", under_torchrun, [{}]),
+        ("SLURMEnvironment", as_slurm_task, [slurm_node(0), slurm_node(1)]),
     ],
 )
-def test_ranks_start_as_lightnings_do(tmp_path, environment, launcher, shape, nodes):
+def test_ranks_start_as_lightnings_do(tmp_path, environment, launch, nodes):
     script, output, port = tmp_path / "script.py", tmp_path / "result.pt", free_port()
     script.write_text(SCRIPT)
-    launcher = [*launcher, f"--master-port={port}"] if launcher else []
     shared = {"PYTHONPATH": str(Path(__file__).parents[2]), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    command = [sys.executable, *launcher, script, output, *shape]
-    processes = [subprocess.Popen(command, env=os.environ | shared | node, cwd=tmp_path) for node in nodes]
+    arguments = str(script), str(output), port
+    processes = [server().Process(target=start, args=(launch, shared | node, *arguments)) for node in nodes]
     try:
-        assert [process.wait(timeout=400) for process in processes] == [0] * len(nodes)
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+            assert process.exitcode == 0
     finally:
         for process in processes:
             process.kill()
