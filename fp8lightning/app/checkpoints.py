@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ class Checkpoints(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
+        if trainer.is_global_zero:  # what a kill left half saved, or half removed
+            for draft in self.folder.checkpoints.glob(atomic.draft_of(Path("step-*.ckpt")).name):
+                atomic.delete(draft)
         self._handlers.enter_context(
             handling([signal.SIGTERM], lambda *_: setattr(self, "_told_to_stop", True))
         )

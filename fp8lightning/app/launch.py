@@ -79,7 +79,7 @@ def launch(settings: Settings) -> None:
             if requests:  # came while the ranks were starting
                 pass_on(signal.SIGTERM, None)
             status = _wait(ranks)
-    except SystemExit:  # submitit, about to requeue the job
+    except BaseException:  # from submitit's signal handler, as the time limit nears
         pass_on(signal.SIGTERM, None)
         _wait(ranks)
         raise

@@ -16,7 +16,7 @@ from fp8lightning.app.settings import Settings
 def build_logger(settings: Settings, run_id: str) -> Logger | None:
     if not settings.logger:
         return None
-    folder = Path(settings.output_dir)
+    folder = Path(settings.output_dir).absolute()
     arguments = settings.logger | {"save_dir": str(folder)}
     if arguments["_target_"].endswith("WandbLogger"):
         arguments |= {"id": run_id, "name": arguments.get("name") or f"{folder.parent.name}/{folder.name}"}
@@ -39,4 +39,7 @@ def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
         status = 0
     finally:
         if isinstance(logger, WandbLogger):
-            logger.experiment.finish(exit_code=status)
+            import wandb
+
+            wandb.finish(exit_code=status)
+            wandb.teardown()  # waits for W&B's service to write the run

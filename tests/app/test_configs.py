@@ -135,7 +135,7 @@ def test_slurm_is_one_override_away():
     ],
 )
 def test_mistakes_end_without_a_traceback_or_any_work(mistake, message):
-    output = execute(command(mistake), status=1)
+    output = execute(command(mistake), status=2 if mistake.startswith("output_dir") else 1)
     assert message in output and "Traceback" not in output and len(output.splitlines()) < 25
     assert not Path("cache/fp8lightning").exists()
 

@@ -95,7 +95,9 @@ def test_sigkill_and_sigterm_continue_the_same_wandb_run_to_the_same_bits():
     rates, all_rates = (
         {r["trainer/global_step"]: r["lr"] for r in rows if "lr" in r} for rows in (history, expected)
     )
-    assert len(rates) > 70 and rates.items() <= all_rates.items()
+    # SIGKILL may take W&B's last rows with it.
+    assert rates.items() <= all_rates.items()
+    assert set(rates) >= set(range(int(killed_at.stem.removeprefix("step-")) + 1, 81))
 
 
 def test_sigterm_saves_the_step_that_it_arrives_in():
@@ -172,6 +174,7 @@ def test_changed_settings_are_refused_by_name_and_nothing_is_touched():
 def test_a_run_goes_on_with_more_steps_a_moved_corpus_and_less_memory():
     run("run", write_text(), "export=true")
     first = losses("run")
+    (half_saved := Path("run/checkpoints/.step-00000005.ckpt.partial")).mkdir()
     Path("corpus.txt").rename("moved.txt")
     run(
         "run",
@@ -181,6 +184,7 @@ def test_a_run_goes_on_with_more_steps_a_moved_corpus_and_less_memory():
         "precision.recompute_mlp=true",
     )
     assert summary("run")["steps"] == 6 and first.items() < losses("run").items()
+    assert not half_saved.exists()
 
 
 def test_a_run_that_never_stepped_can_be_corrected():
