@@ -175,6 +175,7 @@ def plot(record: dict[str, Any], tolerance: float, file: Path) -> None:
     bars.axvspan(-100 * tolerance, 100 * tolerance, color="0.9", zorder=0)
     bars.set(xlabel="held-out loss above high precision's (%); grey: the tolerance")
     bars.invert_yaxis()
+    bars.locator_params("x", nbins=5)
     figure.suptitle(f"{record['steps']} steps of {record['tokens_per_step']} tokens on {record['device']}")
     figure.savefig(file, dpi=90)
 

@@ -105,6 +105,7 @@ def draw(rows: list[CastHealth], step: int, file: Path) -> None:
                 [getattr(row, name) for row in mine], [places[row.layer] for row in mine], marker, label=role
             )
         panel.set_xlabel(label)
+        panel.locator_params("x", nbins=4)
         panel.grid(alpha=0.3)
     if any(0 < row.amax < math.inf for row in rows):
         panels[-1].set_xscale("log")
