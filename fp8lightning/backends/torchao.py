@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8lightning.backends.base import Backend, multiply_padded
+from fp8lightning.backends.blocks import find_blocks
 from fp8lightning.backends.options import Options, check_choice
-from fp8lightning.distributed.blocks import find_blocks
 from fp8lightning.layers.linear import FP8Linear, is_transposed
 from fp8lightning.layers.mixin import is_active
 from fp8lightning.ops.fp8 import E4M3, E5M2

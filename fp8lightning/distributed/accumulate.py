@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8lightning.distributed.scaling import amaxes, fp16_scale
+from fp8lightning.ops.accumulate import add_into
 
 
 class Total:
@@ -29,7 +30,10 @@ class Total:
 
     def add(self, gradient: Tensor) -> None:
         with self.editing() as values:
-            values.add_(gradient)
+            if values.dtype == torch.float32 and gradient.element_size() == 2 and not gradient.is_sparse:
+                add_into(values, gradient)
+            else:
+                values.add_(gradient)
 
     @contextmanager
     def editing(self) -> Iterator[Tensor]:

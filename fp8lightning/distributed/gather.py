@@ -4,31 +4,19 @@ Scales are powers of two, so `codes / scale` is exact in the weight's dtype, and
 the very codes that it would have made from the wide weight.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8lightning.distributed.agreement import Agreement, Task
 from fp8lightning.distributed.scaling import amaxes
 from fp8lightning.distributed.units import Unit
 from fp8lightning.distributed.wire import FP8, all_gather
-from fp8lightning.layers.weights import fp8_matrices
 from fp8lightning.ops.fp8 import quantize, scale_for
 from fp8lightning.optim.shards import local
-
-
-def exact_matrices(model: nn.Module) -> list[list[Tensor]]:
-    """The weights of each FP8 matrix that nothing else uses. Those of one matrix share a scale."""
-    uses = Counter(p for module in model.modules() for p in module._parameters.values())
-    matrices = [[module.weight for module in matrix.modules] for matrix in fp8_matrices(model)]
-    # A weight may be tied between FP8 layers that each multiply it alone: all give it the same scale.
-    alone = Counter(weights[0] for weights in matrices if len(weights) == 1)
-    tied = [[weight] for weight, count in alone.items() if count == uses[weight]]
-    return tied + [weights for weights in matrices if len(weights) > 1 and all(uses[w] == 1 for w in weights)]
 
 
 class WeightScales(dict[Tensor, Tensor]):

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fp8lightning.distributed.blocks import find_blocks
+from fp8lightning.backends.blocks import find_blocks
 
 Slot = tuple[dict[str, Tensor | None], str]  # a module's `_parameters` or `_buffers`, and a key in it
 

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from fp8lightning.backends.blocks import BlockNames, find_blocks
 from fp8lightning.distributed.agreement import Agreement, Task
-from fp8lightning.distributed.blocks import BlockNames, find_blocks
-from fp8lightning.distributed.gather import WeightGather, WeightScales, exact_matrices
+from fp8lightning.distributed.exactness import GatherChoice
+from fp8lightning.distributed.gather import WeightGather, WeightScales
 from fp8lightning.distributed.materialize import materialize
 from fp8lightning.distributed.units import Scalars, Unit, make_equal, start
 from fp8lightning.layers.weights import fp8_matrices
@@ -76,7 +77,7 @@ class Sharding:
 
         self.agreement = Agreement(len(self.units) + 1, static_graph, timeout)
         self._scales = WeightScales(self.shard_group)
-        self._matrices: list[list[Tensor]] = []
+        self._choice = GatherChoice(model, enabled=False)
         self._gathers = [
             WeightGather(unit, index, self.shard_group, self._scales, self.agreement)
             for index, unit in enumerate(self.units)
@@ -103,7 +104,7 @@ class Sharding:
             frees = stage == 3 and unit is not self.units[0]
             module.set_reshard_after_forward(frees, recurse=False)
             module.set_reshard_after_backward(frees, recurse=False)
-        self._matrices = exact_matrices(self.model) if fp8_gather and self.shard_group.size() > 1 else []
+        self._choice = GatherChoice(self.model, fp8_gather and self.shard_group.size() > 1)
         for matrix in fp8_matrices(self.model):
             matrix.cache = stage < 3
 
@@ -113,10 +114,14 @@ class Sharding:
         if not self._measured:
             self.release()  # a forward pass outside the steps may have gathered
             self.agreement.settle()
-            self._scales.measure(self._matrices)
+            self._scales.measure(self._choice.agreed(self.agreement))
             self._measured = True
             self._mark_ready()
         self.scalars.gather()
+
+    def watch(self, loss: Tensor) -> None:
+        """Before a backward pass: learn which weights are read by more than their FP8 matmuls."""
+        self._choice.watch(loss, (pair for unit in self.units for pair in unit.pairs()))
 
     def release(self) -> None:
         """Drop every whole weight, and the scales: the shards are about to be read or changed."""

@@ -15,10 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from fp8lightning.backends.blocks import BlockNames
 from fp8lightning.distributed import checkpoint as checkpoints
 from fp8lightning.distributed import states
 from fp8lightning.distributed.accumulate import Accumulator
-from fp8lightning.distributed.blocks import BlockNames
 from fp8lightning.distributed.gradients import Gradients
 from fp8lightning.distributed.scattered import ScatteredGradients
 from fp8lightning.distributed.sharding import Sharding, shard_mesh, sharding_of
@@ -199,6 +199,12 @@ class FP8FSDPStrategy(FP8Strategy):
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(super().predict_step, *args, **kwargs)
+
+    @override
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if self._sharding is not None:
+            self._sharding.watch(closure_loss)
 
     def _release(self) -> None:
         if self._sharding is not None:

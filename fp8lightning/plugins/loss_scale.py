@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from fp8lightning.distributed.gradients import set_grad
 from fp8lightning.distributed.norm import gradients_of
-from fp8lightning.distributed.shards import local
+from fp8lightning.optim.shards import local
 
 _GROWTH_INTERVAL = 2000
 

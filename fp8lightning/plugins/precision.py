@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fp8lightning.distributed.norm import gradients_of
-from fp8lightning.distributed.shards import local
 from fp8lightning.layers.pending import resolve_pending
+from fp8lightning.optim.shards import local
 from fp8lightning.plugins.precision_core import PrecisionCore
 
 

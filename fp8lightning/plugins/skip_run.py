@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fp8lightning.distributed.shards import local
+from fp8lightning.optim.shards import local
 
 _STEPS_BETWEEN_READS = 5
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fp8lightning import FP8Precision
-from fp8lightning.distributed.blocks import find_blocks
+from fp8lightning.backends.blocks import find_blocks
 from fp8lightning.distributed.materialize import materialize_whole
 from tests.distributed.ranks import on_ranks
 from tests.distributed.toys import (

@@ -146,6 +146,18 @@ class Awkward(Toy):
         self.blocks[2].down.weight.data *= 1e-4
 
 
+class Prying(Toy):
+    """It reads one FP8 weight beside calling its layer, and a frozen one in place of calling it."""
+
+    def __init__(self):
+        super().__init__(partial(SGD, lr=0.01))
+        self.uncalled = nn.Linear(8, 8).requires_grad_(False)
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        return loss + self.blocks[1].up.weight.square().sum() * self.uncalled.weight.square().mean()
+
+
 def gather_both_ways(cases):
     for kind, stage, dtype, options in cases:
         results = []
@@ -162,6 +174,7 @@ def gather_both_ways(cases):
     ("ranks", "cases"),
     [
         (3, [(Awkward, 3, FP32, {}), (Awkward, 1, FP16, {}), (Llama, 3, BF16, {}), (Llama, 2, FP32, {})]),
+        (2, [(Prying, 2, FP32, {})]),
         (4, [(Awkward, 3, BF16, {"replicas": 2})]),
     ],
 )

@@ -51,10 +51,16 @@ class Traffic(TorchDispatchMode):
 
 
 def recorded(model, strategy, **options):
-    """The traffic of one optimizer step, after set-up."""
+    """The traffic of one optimizer step, after the first."""
     traffic = Traffic()
+
+    def start_batch(*_):
+        if model.global_step == 1:
+            if not traffic.events:
+                traffic.__enter__()
+            traffic.events.append("micro-batch")
+
     model.on_train_end = lambda: traffic.__exit__(None, None, None)
-    model.on_train_batch_start = lambda *_: traffic.events.append("micro-batch")
-    model.on_train_start = traffic.__enter__
-    fit(model, strategy, steps=1, **options)
+    model.on_train_batch_start = start_batch
+    fit(model, strategy, steps=2, **options)
     return traffic

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fp8lightning.ops import dispatch
+from fp8lightning.ops.accumulate import add_into
 from fp8lightning.ops.cast import cast, cast_swiglu_backward, evaluate
 from fp8lightning.ops.fp8 import E4M3, E5M2
 from fp8lightning.ops.norm import add_and_rstd, norm_backward
@@ -163,6 +164,15 @@ def test_log_sum_exp(width, device):
     torch.testing.assert_close(log_sum_exp(logits), logits.float().logsumexp(1))
     logits[1, 0], logits[2, -1] = torch.nan, torch.inf
     assert log_sum_exp(logits).isfinite().tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (48, 129), (67, 67)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_adding_into_a_float32_sum(shape, dtype, device):
+    total, part = torch.randn(shape, device=device), torch.randn(shape, device=device).to(dtype)
+    expected = total + part
+    add_into(total, part)
+    assert torch.equal(total, expected)
 
 
 def test_a_kernel_that_garbles_its_transposed_output_stops_the_run(device):

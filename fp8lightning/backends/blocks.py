@@ -1,4 +1,4 @@
-"""Choosing the blocks of a model: the modules whose weights are gathered, and gradients reduced, together."""
+"""Choosing the blocks of a model: the modules that are compiled, gathered and reduced as one."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
