@@ -44,7 +44,7 @@ def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
 
 
 def _from_pretrained(name: str) -> PreTrainedTokenizerBase:
-    advice = "Check its name, or give data.tokenizer=bytes, which needs no download."
+    advice = "Check the name in model= or data.tokenizer=. A new model can use data.tokenizer=bytes, offline."
     with blame(f"Cannot load the tokenizer {name}", advice):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Given a folder with only a model's config, transformers makes up an empty tokenizer.
