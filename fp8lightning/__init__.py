@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fp8lightning.backends.conversion import revert as revert
     from fp8lightning.optim.adam import FP8Adam as FP8Adam
     from fp8lightning.optim.adam import FP8AdamW as FP8AdamW
+    from fp8lightning.plugins.check import check_layers as check_layers
     from fp8lightning.plugins.ddp import FP8DDPStrategy as FP8DDPStrategy
     from fp8lightning.plugins.fabric import FP8FabricPrecision as FP8FabricPrecision
     from fp8lightning.plugins.fsdp import FP8FSDPStrategy as FP8FSDPStrategy
@@ -23,6 +24,7 @@ _HOMES = {
     "FP8FabricPrecision": "plugins.fabric",
     "FP8Monitor": "plugins.monitor",
     "FP8Precision": "plugins.precision",
+    "check_layers": "plugins.check",
     "convert": "backends.conversion",
     "revert": "backends.conversion",
 }

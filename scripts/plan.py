@@ -18,6 +18,7 @@ from torch import nn
 from fp8lightning import convert
 from fp8lightning.backends.options import Options
 from fp8lightning.distributed.plan import Planner, Run
+from fp8lightning.ops.dtypes import WIDE, WIRE
 
 LLAMA_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 LLAMAS = {
@@ -25,7 +26,6 @@ LLAMAS = {
     "llama-8b": (4096, 14336, 32, 32),
     "llama-70b": (8192, 28672, 80, 64),
 }
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float8_e4m3fn}
 GIB = 2**30
 COLUMNS = ("GPUs", "Stage", "Kept GiB", "Peak GiB", "Fits", "Host GiB", "Sent GB", "Link s")
 
@@ -43,7 +43,7 @@ def build_model(name: str, args: argparse.Namespace) -> nn.Module:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with redirect_stdout(sys.stderr):  # its report is no part of the table
-        convert(model, weight_dtype=DTYPES[args.weights])
+        convert(model, weight_dtype=WIRE[args.weights])
     return model
 
 
@@ -57,7 +57,7 @@ def block_bytes_per_token(config: Any, weight_bytes: int) -> int:
 
 
 def activation_bytes(config: Any, args: argparse.Namespace) -> int:
-    weight_bytes, layers = DTYPES[args.weights].itemsize, config.num_hidden_layers
+    weight_bytes, layers = WIRE[args.weights].itemsize, config.num_hidden_layers
     block = block_bytes_per_token(config, weight_bytes)
     blocks = layers * weight_bytes * config.hidden_size + block if args.recompute else layers * block
     # One chunk's logits and their gradient, and the head's own gradient.
@@ -74,8 +74,8 @@ def rows(model: nn.Module, args: argparse.Namespace) -> Iterator[Sequence[object
                 stage=stage,
                 replicas=max(1, gpus // (args.shards or gpus)),
                 micro_batches=args.micro_batches,
-                accumulate_dtype=DTYPES[args.accumulate],
-                reduce_dtype=DTYPES[args.reduce],
+                accumulate_dtype=WIRE[args.accumulate],
+                reduce_dtype=WIRE[args.reduce],
                 offload=args.offload and stage > 0,
                 cache_weights=not args.no_cache,
             )
@@ -108,9 +108,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--shards", type=positive, help="GPUs that shard together; the rest replicate (default: all)")
     add("--tokens", type=positive, default=4096, help="in one micro-batch (default: %(default)s)")
     add("--micro-batches", type=positive, default=1, help="in one optimizer step")
-    add("--weights", choices=list(DTYPES)[:3], default="bf16")
-    add("--accumulate", choices=list(DTYPES)[:3], default="fp32")
-    add("--reduce", choices=DTYPES, default="fp32")
+    add("--weights", choices=WIDE, default="bf16")
+    add("--accumulate", choices=WIDE, default="fp32")
+    add("--reduce", choices=WIRE, default="fp32")
     add("--offload", action="store_true")
     add("--recompute", action="store_true", help="activation checkpointing of each block")
     add("--no-cache", action="store_true", help="FP8Precision(cache_weights=False)")

@@ -3,12 +3,11 @@
 import argparse
 import json
 import shlex
-import sys
 from dataclasses import fields
 from pathlib import Path
 
 from fp8lightning.app.configs import compose
-from fp8lightning.app.errors import blame, exit_on_mistake, require
+from fp8lightning.app.errors import blame, require
 from fp8lightning.app.launch import set_library_defaults
 from fp8lightning.app.settings import Settings
 
@@ -51,7 +50,7 @@ def check(settings: Settings, count: int, rows: int) -> str:
 
 
 def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("python -m fp8lightning.app.check", description=__doc__)
+    parser = argparse.ArgumentParser("train.py check", description=__doc__)
     parser.add_argument("overrides", nargs="*", help="as for train.py, such as model=smollm2_135m")
     parser.add_argument("--batches", type=int, default=4, help="micro-batches to run (default: 4)")
     parser.add_argument("--rows", type=int, default=10, help="layers to list (default: 10)")
@@ -65,8 +64,3 @@ def main(arguments: list[str]) -> None:
     require("backend" in settings.precision, "The check needs an FP8 precision, such as precision=fp8.")
     set_library_defaults()
     print(check(settings, options.batches, options.rows))
-
-
-if __name__ == "__main__":
-    with exit_on_mistake():
-        main(sys.argv[1:])

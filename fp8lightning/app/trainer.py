@@ -13,10 +13,8 @@ from fp8lightning.app.errors import blame, require_choice
 from fp8lightning.app.launch import OWN_RANKS
 from fp8lightning.app.plan import accumulation
 from fp8lightning.app.settings import Settings
+from fp8lightning.ops.dtypes import WIDE
 from fp8lightning.plugins.precision import FP8Precision
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_WIRE_DTYPES = _DTYPES | {"fp8": torch.float8_e4m3fn}
 
 
 def device_type(settings: Settings) -> str:
@@ -32,8 +30,8 @@ def device_type(settings: Settings) -> str:
 def weight_dtype(settings: Settings) -> torch.dtype:
     """With `auto`, bf16 on a GPU, and fp32 on a CPU, whose bf16 matmuls are slow."""
     name = settings.precision.get("weight_dtype") or "fp32"
-    require_choice("precision.weight_dtype", name, ["auto", *_DTYPES])
-    return _DTYPES.get(name) or (torch.bfloat16 if device_type(settings) == "cuda" else torch.float32)
+    require_choice("precision.weight_dtype", name, ["auto", *WIDE])
+    return WIDE.get(name) or (torch.bfloat16 if device_type(settings) == "cuda" else torch.float32)
 
 
 def build_precision(settings: Settings) -> Precision:
@@ -54,10 +52,7 @@ def build_trainer(settings: Settings) -> Trainer:
     plugins: list[Any] = [build_precision(settings)]
     if OWN_RANKS in os.environ:
         plugins.append(LightningEnvironment())  # else Lightning would look for SLURM's tasks
-    dtypes = {
-        key: _WIRE_DTYPES.get(name, name) for key, name in settings.strategy.items() if key.endswith("_dtype")
-    }
-    strategy = _build("strategy", settings.strategy | dtypes)
+    strategy = _build("strategy", settings.strategy)
     # The run is one epoch, and callbacks of our own show progress and save checkpoints, in optimizer steps.
     ours = {
         "accelerator": device_type(settings),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from fp8lightning.ops.dtypes import WIDE, dtype_named
 
 
 @dataclass
@@ -60,6 +60,4 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def _dtype(name: str, value: Any, special: list[str | None]) -> Any:
-    if value not in _DTYPES.values():
-        check_choice(name, value, [*_DTYPES, *special])
-    return _DTYPES.get(value, value)
+    return value if value in special else dtype_named(name, value, WIDE, special)

@@ -58,7 +58,7 @@ def _leaves_of_torch_ops(loss: Tensor) -> Iterator[Tensor]:
     while stack:
         node = stack.pop()
         for source, _ in node.next_functions:
-            if hasattr(source, "variable"):
+            if source is not None and hasattr(source, "variable"):
                 if not isinstance(node, BackwardCFunction):
                     yield source.variable
             elif source is not None and source not in seen:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from lightning.fabric.plugins.precision import Precision
@@ -24,7 +23,6 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._models = nn.ModuleList()
         self._unplaced: list[nn.Module] = []
-        self._adopted: WeakSet[Optimizer] = WeakSet()
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -57,10 +55,9 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Any = None, **kwargs: Any) -> Any:
-        if optimizer not in self._adopted:  # Fabric shows a plugin no optimizer before its first step
+        if not self.guard.has_adopted(optimizer):  # Fabric shows a plugin no optimizer before its first step
             _restore_state_dtypes(optimizer)
             self.guard.adopt(optimizer)
-            self._adopted.add(optimizer)
 
         def prepare_gradients() -> Any:
             loss = None if closure is None else closure()

@@ -41,8 +41,14 @@ class StepGuard:
     def skipped_steps(self) -> int:
         return int(self._skipped)
 
+    def has_adopted(self, optimizer: Optimizer) -> bool:
+        return vars(optimizer).get("_fp8_guard") is self
+
     def adopt(self, optimizer: Optimizer) -> None:
         """Give the optimizer FP8 state if it can take it, and else fp32 copies of 16-bit weights."""
+        if self.has_adopted(optimizer):
+            return
+        vars(optimizer)["_fp8_guard"] = self
         name = type(optimizer).__name__
         if isinstance(optimizer, FP8Adam) or (self.fp8_optimizer and make_fp8(optimizer)):
             announce(f"fp8lightning: {name} has FP8 state")

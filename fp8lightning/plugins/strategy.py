@@ -21,19 +21,10 @@ from fp8lightning.distributed import states
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.gradients import Gradients
 from fp8lightning.distributed.materialize import materialize_whole
+from fp8lightning.ops.dtypes import WIDE, WIRE, dtype_named
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.master import keep_fp32_copies
 from fp8lightning.plugins.checkpoint_io import AtomicCheckpointIO, local_path
-
-ACCUMULATE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-REDUCE_DTYPES = (*ACCUMULATE_DTYPES, torch.float8_e4m3fn)
-
-
-def _chosen_dtype(option: str, value: torch.dtype | str, choices: tuple[torch.dtype, ...]) -> torch.dtype:
-    by_name = {str(dtype).removeprefix("torch."): dtype for dtype in choices}
-    if (name := str(value).removeprefix("torch.")) not in by_name:
-        raise ValueError(f"{option}={value!r} is not supported. Choose one of: {', '.join(by_name)}.")
-    return by_name[name]
 
 
 class FP8Strategy(DDPStrategy):
@@ -50,8 +41,8 @@ class FP8Strategy(DDPStrategy):
                     f"{type(self).__name__} reduces gradients itself. Use reduce_dtype, not {option}."
                 )
         super().__init__(**kwargs)
-        self.accumulate_dtype = _chosen_dtype("accumulate_dtype", accumulate_dtype, ACCUMULATE_DTYPES)
-        self.reduce_dtype = _chosen_dtype("reduce_dtype", reduce_dtype, REDUCE_DTYPES)
+        self.accumulate_dtype = dtype_named("accumulate_dtype", accumulate_dtype, WIDE)
+        self.reduce_dtype = dtype_named("reduce_dtype", reduce_dtype, WIRE)
         self._gradients: Gradients | None = None
         self._model_is_ready = False
         self._sync = True

@@ -145,7 +145,7 @@ def test_mistakes_end_without_a_traceback_or_any_work(mistake, message):
     [
         ("precision.backend=natve", "precision: .*torchao"),
         ("precision.weight_dtype=int8", "Choose from: auto, fp32"),
-        ("strategy.reduce_dtype=bf8", "strategy: .*bfloat16"),
+        ("strategy.reduce_dtype=bf8", "strategy: .*'bf16'"),
         ("optimizer.lr=fast", "optimizer.lr"),
         ("+trainer.profilr=simple", "trainer: .*profilr"),
         ("+trainer.precision=bf16-mixed", "Use precision="),

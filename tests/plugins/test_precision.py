@@ -1,4 +1,5 @@
 import copy
+import pickle
 from collections import Counter
 
 import pytest
@@ -36,7 +37,7 @@ def test_one_line_gives_fp8_layers_and_state_and_one_report_in_any_order_of_call
     assert run.optimizers[0].state[task.model[2].weight]["rms"].dtype == torch.float8_e4m3fn
     printed = capsys.readouterr().out
     assert printed.count("native back end") == 1 and "output layer (keep_ends):\n    model.6" in printed
-    assert "AdamW has FP8 state" in printed
+    assert printed.count("AdamW has FP8 state") == 1
 
 
 def test_a_head_replaced_between_fits_is_seen():
@@ -302,6 +303,17 @@ class TestSkipping:
         task, plugin = Idle(mlp()), FP8Precision()
         trainer(plugin, gradient_clip_val=1.0).fit(task, loader(regression_batches(2)))
         assert plugin.skipped_steps == 0
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_used_plugin_can_be_copied_as_when_ranks_are_spawned(duplicate):
+    task, data, plugin = Task(mlp()), loader(regression_batches(2)), FP8Precision()
+    trainer(plugin).fit(task, data)
+    task.trainer = None
+    task, plugin = duplicate((task, plugin))
+    run = trainer(plugin)
+    run.fit(task, data)
+    assert isinstance(run.optimizers[0], FP8AdamW) and len(task.losses) == 4
 
 
 def test_lightnings_own_fsdp_leads_to_ours():
