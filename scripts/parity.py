@@ -45,7 +45,7 @@ VARIANTS = {
     "fast_accum_all": ["precision=fp8", "precision.fast_accum=all"],
     "fast_accum_none": ["precision=fp8", "precision.fast_accum=none"],
     "torchao": ["precision=fp8_torchao"],
-    "torchao_rowwise": ["precision=fp8_torchao", "precision.scaling=rowwise", "precision.grad_format=null"],
+    "torchao_rowwise": ["precision=fp8_torchao", "precision.scaling=rowwise"],
     "transformer_engine": ["precision=fp8_te"],
     **{
         f"reduce_{dtype}": [

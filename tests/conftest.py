@@ -1,10 +1,15 @@
 import os
+import sys
 
 # Two test workers share two cores; subprocesses inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
+
+from fp8lightning.app.launch import set_library_defaults
+
+set_library_defaults()
 
 
 def pytest_runtest_setup(item):
@@ -16,3 +21,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _private_environment():
+    """Lightning and W&B leave ranks and the address of a service in the environment."""
+    before = dict(os.environ)
+    yield
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()
+    os.environ.clear()
+    os.environ.update(before)

@@ -154,7 +154,6 @@ def test_manual_optimization_with_two_optimizers():
 def test_wandb_gets_a_table_and_a_chart(tmp_path, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     logger = WandbLogger(save_dir=tmp_path, offline=True)
     try:
         fit(monitor := FP8Monitor(2, layers_every_n_steps=2), batches(2), logger=logger)
