@@ -146,7 +146,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument(
-        "--model", default="llama_1b", choices=["tiny", "llama_125m", "llama_1b", "llama_3b", "llama_8b"]
+        "--model", default="llama_1b", choices=["llama_125m", "llama_1b", "llama_3b", "llama_8b"]
     )
     parser.add_argument("--tokens", type=int, default=8192, help="for the model's shapes")
     parser.add_argument("--shapes", nargs="+", type=parse_shape, help="in place of the model's")
