@@ -1,0 +1,26 @@
+"""Checkpoints that each release wrote must open whole. Add a folder for a new format; never rewrite one.
+
+`decoded.pt` holds one layer's 24-bit weight and both moments, as the release that wrote it read them.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from fp8lightning import FP8Precision
+from fp8lightning.ops.adam import read_moments
+from fp8lightning.ops.adam_format import join_weight
+from tests.models import Task, loader, mlp, regression_batches, trainer
+
+
+@pytest.mark.parametrize("name", ["v1/whole.ckpt", "v1/sharded.ckpt"])
+def test_a_released_checkpoint_means_what_it_meant(name):
+    path, task = Path(__file__).parent / name, Task(mlp(24, 64, 64, 8))
+    run = trainer(FP8Precision(weight_dtype="bf16"), strategy="fp8_fsdp")
+    run.fit(task, loader(regression_batches(6)), ckpt_path=path, weights_only=True)  # it has no step left
+    weight = task.model[2].weight
+    state = run.optimizers[0].state[weight]
+    assert run.global_step == state["step"] == 3 and state["rms"].dtype == torch.float8_e4m3fn
+    decoded = [join_weight(weight.detach(), state["low_bits"]), *read_moments(state)]
+    torch.testing.assert_close(decoded, torch.load(path.with_name("decoded.pt")), rtol=1e-6, atol=0)
