@@ -66,7 +66,7 @@ class Conversion:
         return selection
 
     def apply(self, model: nn.Module, device: torch.device) -> None:
-        """Convert `model`, which will run on `device`. Applied again, it changes only what has changed."""
+        """Convert `model`, which will run on `device`. If it is converted so already, nothing changes."""
         self.backend.check_device(device)
         layers, wide = self.prepare(model)
         self._set_dtypes(model, device)

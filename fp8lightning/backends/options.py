@@ -47,9 +47,8 @@ class Options:
             raise ValueError(f"head_chunk is a number of tokens, 1 or more, not {self.head_chunk!r}.")
         if not callable(self.exclude):
             patterns = self.exclude or ()
-            self.exclude = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)
-            if isinstance(patterns, str):
-                self.exclude = (patterns,)
+            several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+            self.exclude = tuple(patterns) if several else (patterns,)
             if not all(isinstance(pattern, str) for pattern in self.exclude):
                 raise TypeError("exclude takes globs over module names, or a function of (name, module).")
 

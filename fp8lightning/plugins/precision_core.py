@@ -1,7 +1,6 @@
 """What the Trainer's precision plugin and Fabric's have in common."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -55,10 +54,8 @@ class PrecisionCore:
         names = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed", None: "32-true"}
         self.precision: Any = names[self.conversion.compute_dtype]
 
-    @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        with self.conversion.forward_context():
-            yield
+    def forward_context(self) -> AbstractContextManager[None]:
+        return self.conversion.forward_context()
 
     def _before_step(self, model: nn.Module) -> None:
         resolve_pending()
