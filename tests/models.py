@@ -5,6 +5,8 @@ import transformers as hf
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from fp8lightning.ops.observers import observing
+
 VOCAB = 101
 FUSED_FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3"]
 
@@ -44,6 +46,14 @@ def error(actual, expected):
     if not isinstance(actual, torch.Tensor):
         actual, expected = (torch.cat([t.flatten() for t in tensors]) for tensors in (actual, expected))
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def casts_seen(work):
+    """By layer and role, the values before and after the last cast that `work()` makes."""
+    seen = {}
+    with observing(lambda site, *values: seen.update({(site.name, site.role): [v.clone() for v in values]})):
+        work()
+    return seen
 
 
 def gradients(model):

@@ -12,16 +12,19 @@ from fp8lightning.backends.base import Backend, multiply_padded
 from fp8lightning.backends.blocks import find_blocks
 from fp8lightning.backends.options import Options, check_choice
 from fp8lightning.layers.linear import FP8Linear, is_transposed
+from fp8lightning.layers.mirror import Mirror
 from fp8lightning.layers.mixin import is_active
 from fp8lightning.ops.fp8 import E4M3, E5M2
+from fp8lightning.ops.site import Site
 
 # On import, torchao warns about extensions and helpers that float8 training does not use.
 _disabled_before = logging.root.manager.disable
 logging.disable(logging.WARNING)
 try:
     with warnings.catch_warnings(action="ignore"):
-        from torchao.float8 import Float8GemmConfig, Float8LinearConfig
+        from torchao.float8 import Float8GemmConfig, Float8LinearConfig, ScalingType
         from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+        from torchao.float8.float8_scaling_utils import get_maybe_axiswise_dim, hp_tensor_to_float8_dynamic
 finally:
     logging.disable(_disabled_before)
 
@@ -29,20 +32,42 @@ _SCHEMES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
 
 
 class TorchaoLinear:
-    def __init__(self, config: Float8LinearConfig, transposed: bool) -> None:
+    def __init__(self, name: str, config: Float8LinearConfig, transposed: bool) -> None:
         self.transposed = transposed
         # torchao's own layer turns a config into what its matmul takes. A CPU can only emulate.
         configs = config, dataclasses.replace(config, emulate=True)
         self.on_gpu, self.on_cpu = (
             (Float8Linear(1, 1, config=c, device="meta").linear_mm_config, c) for c in configs
         )
+        self.casts = {
+            "input": config.cast_config_input,
+            "weight": config.cast_config_weight,
+            "gradient": config.cast_config_grad_output,
+        }
+        dtypes = {role: cast.target_dtype for role, cast in self.casts.items()}
+        self.mirror = Mirror(name, dtypes, self._rounded)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         settings = self.on_cpu if x.is_cpu else self.on_gpu
         weight = weight.t() if self.transposed else weight
-        output = multiply_padded(partial(_multiply, settings), x.to(dtype), weight, 1 if x.is_cpu else 16)
+        x = x.to(dtype)
+        output = multiply_padded(partial(_multiply, settings), x, weight, 1 if x.is_cpu else 16)
+        output = self.mirror(output, x, weight)
         # Without a bias, a copy: torchao returns a view that no later layer could change in place.
         return output.clone() if bias is None else output + bias.to(output.dtype)
+
+    def _rounded(self, site: Site, values: Tensor) -> Tensor:
+        cast, (matmul_config, config) = self.casts[site.role], self.on_gpu
+        if cast.scaling_type is ScalingType.DISABLED:
+            return values
+        return hp_tensor_to_float8_dynamic(
+            values,
+            site.dtype,
+            matmul_config,
+            scaling_granularity=cast.scaling_granularity,
+            axiswise_dim=get_maybe_axiswise_dim(-1, cast.scaling_granularity),
+            round_scales_to_power_of_2=config.round_scales_to_power_of_2,
+        ).to_original_precision()
 
 
 def _multiply(settings: tuple[object, object], x: Tensor, weight: Tensor) -> Tensor:
@@ -69,7 +94,7 @@ class TorchaoBackend(Backend):
         self.summary = f"{scheme} scaling, fast accumulation: {', '.join(fast) or 'none'}"
 
     def engine(self, name: str, layer: nn.Module) -> TorchaoLinear:
-        return TorchaoLinear(self.config, is_transposed(layer))
+        return TorchaoLinear(name, self.config, is_transposed(layer))
 
     def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
         return compile_blocks(model) if device.type == "cuda" and self.options.fuse else {}

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from fp8lightning.backends.base import Backend, multiply_padded
 from fp8lightning.backends.options import Options, check_choice
+from fp8lightning.backends.te_casts import dtypes_of, rounded
 from fp8lightning.layers.linear import is_transposed
+from fp8lightning.layers.mirror import Mirror
+from fp8lightning.ops.site import Site
 
 try:
     import transformer_engine.pytorch as te
@@ -44,9 +47,11 @@ class TransformerEngineLinear:
     That module is no part of the model, so ties, frozen weights and state_dict keys stay as they are.
     """
 
-    def __init__(self, recipe: Any, transposed: bool) -> None:
+    def __init__(self, name: str, recipe: Any, transposed: bool) -> None:
         self.recipe, self.transposed = recipe, transposed
         self._linear: nn.Module | None = None
+        is_known = isinstance(recipe, tuple(_SCHEMES.values()))
+        self.mirror = Mirror(name, dtypes_of(recipe), self._rounded) if is_known else None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_linear": None}
@@ -58,7 +63,10 @@ class TransformerEngineLinear:
                 "`conversion.forward_context()` and the backward pass inside `conversion.backward_context()`."
             )
         weight = weight.t().contiguous() if self.transposed else weight
-        output = multiply_padded(self._multiply, x.to(dtype), weight, 32)  # MXFP8's block
+        x = x.to(dtype)
+        output = multiply_padded(self._multiply, x, weight, 32)  # MXFP8's block
+        if self.mirror:
+            output = self.mirror(output, x, weight)
         return output if bias is None else output + bias.to(output.dtype)
 
     def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -67,6 +75,9 @@ class TransformerEngineLinear:
         # Entered at every layer, so that a recomputed forward pass is in FP8 too.
         with _fp8_context(self.recipe):
             return torch.func.functional_call(self._linear, {"weight": weight}, (x,))
+
+    def _rounded(self, site: Site, values: Tensor) -> Tensor:
+        return rounded(self.recipe, self._linear, site, values)
 
 
 def _fp8_context(recipe: Any) -> AbstractContextManager[object]:
@@ -113,7 +124,7 @@ class TransformerEngineBackend(Backend):
             raise RuntimeError(f"{reason} Choose scaling='current' or 'delayed', or another back end.")
 
     def engine(self, name: str, layer: nn.Module) -> TransformerEngineLinear:
-        return TransformerEngineLinear(self.recipe, is_transposed(layer))
+        return TransformerEngineLinear(name, self.recipe, is_transposed(layer))
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:

@@ -1,18 +1,15 @@
 """Computing a matrix and casting it to FP8 in one go. `values` lists the ops."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fp8lightning.ops.dispatch import runs_kernels
 from fp8lightning.ops.fp8 import Cast, empty_codes, pad_matrix, quantize, scale_for
+from fp8lightning.ops.observers import is_observed, show
 from fp8lightning.ops.site import Site
 from fp8lightning.ops.values import VALUES, shape_of
-
-Observer = Callable[[Site, Tensor, Tensor], None]
-_observers: list[Observer] = []
 
 
 def cast(
@@ -69,20 +66,10 @@ def evaluate(op: str, *inputs: Tensor, dtype: torch.dtype) -> Tensor:
     return cast_launch.evaluate(op, inputs, dtype)
 
 
-@contextlib.contextmanager
-def observing(observer: Observer) -> Iterator[None]:
-    """Call `observer(site, values, values_after_the_cast)` at every cast, in float32."""
-    _observers.append(observer)
-    try:
-        yield
-    finally:
-        _observers.remove(observer)
-
-
 def _show_observers(site: Site, op: str, inputs: Sequence[Tensor], result: Cast) -> None:
-    for observer in _observers:
+    if is_observed():
         values = VALUES[op](*inputs).detach()
-        observer(site, values, result.dequantized()[: values.shape[0], : values.shape[1]])
+        show(site, values, result.dequantized()[: values.shape[0], : values.shape[1]])
 
 
 @torch.library.custom_op("fp8lightning::cast", mutates_args=())

@@ -27,7 +27,7 @@ class CastHealth(NamedTuple):
 
 
 class CastRecorder:
-    """An observer for `ops.cast.observing`. It keeps sums on the device, so it never waits for it."""
+    """An observer for `observing`. It keeps sums on the device, so it never waits for it."""
 
     def __init__(self) -> None:
         self._pieces: dict[tuple[str, str], list[Tensor]] = {}

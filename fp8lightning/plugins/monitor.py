@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fp8lightning.distributed.norm import global_norm, gradients_of
-from fp8lightning.ops.cast import observing
+from fp8lightning.ops.observers import observing
 from fp8lightning.plugins import cast_health, throughput
 
 T = TypeVar("T")
@@ -197,10 +197,10 @@ class FP8Monitor(Callback):
         rows = self.layers = cast_health.summarize(_from_all_ranks(trainer, recorder.sums()))
         if not rows:
             report = getattr(trainer.precision_plugin, "report", None)
-            if report is not None and report.backend != "native":
+            if report is not None and report.fp8_layers:
                 rank_zero_warn(
-                    f"FP8Monitor cannot see the casts of the {report.backend} back end. For layer statistics "
-                    f"use backend='native'; to turn them off, layers_every_n_steps=0."
+                    f"FP8Monitor saw no cast to FP8 in step {trainer.global_step}: no FP8 layer ran, or it "
+                    "does not know their scaling scheme. layers_every_n_steps=0 turns layer statistics off."
                 )
             return {}
         if trainer.is_global_zero:

@@ -1,15 +1,17 @@
 """The user's own torch.compile."""
 
 import copy
+import functools
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from fp8lightning import convert
 from fp8lightning.backends.torchao import compile_blocks
-from tests.models import causal_lm, error, gradients, mlp, padded_batch
+from tests.models import casts_seen, causal_lm, error, gradients, mlp, padded_batch
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +61,25 @@ def test_inductor_with_checkpointing_and_autocast():
     loss(eager).backward()
     torch.compile(loss, fullgraph=True)(model).backward()
     assert error(gradients(model), gradients(eager)) < 0.05
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiled_torchao_blocks_are_observed_at_the_cost_of_one_more_compilation(compiler):
+    eager, model = twins(
+        nn.Sequential(*(mlp(16, 32, 16) for _ in range(3))), backend="torchao", keep_ends=False
+    )
+    counter, x = CompileCounterWithBackend(compiler), torch.randn(16, 16, requires_grad=True)
+    blocks = [torch.compile(block, fullgraph=True, backend=counter) for block in model]
+
+    def step(layers):
+        functools.reduce(lambda x, layer: layer(x), layers, x).square().sum().backward()
+
+    for _ in range(2):
+        step(blocks)
+        actual = casts_seen(lambda: step(blocks))
+    expected = casts_seen(lambda: step(eager))
+    assert counter.frame_count == 2 and actual.keys() == expected.keys() and len(actual) == 6 * 3
+    assert all(error(actual[key], expected[key]) < 0.05 for key in expected)
 
 
 def test_torchao_compiles_each_block_and_each_layer_outside_one():

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 
 from fp8lightning import convert, revert
 from fp8lightning.layers.linear import FP8Linear
-from fp8lightning.ops.cast import observing
+from fp8lightning.ops.observers import observing
 from tests.models import causal_lm, error, mlp, padded_batch
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torchao"])

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from fp8lightning import FP8Precision, convert
-from tests.models import Task, loader, mlp, regression_batches, trainer
+from tests.models import Task, casts_seen, error, loader, mlp, regression_batches, trainer
 
 
 def own_config():
@@ -38,6 +39,21 @@ def test_losses_equal_those_of_a_hand_written_loop(scaling):
         expected.append(loss.item())
     trainer(FP8Precision("torchao", scaling=scaling, fp8_optimizer=False)).fit(task, loader(batches))
     assert task.losses == expected
+
+
+@pytest.mark.parametrize("scaling", ["tensorwise", "rowwise", "rowwise_with_gw_hp", own_config])
+def test_observers_see_the_very_operands_that_torchao_multiplies(scaling):
+    layer = torch.nn.Linear(32, 48, bias=False)
+    convert(layer, backend="torchao", keep_ends=False, scaling=scaling() if callable(scaling) else scaling)
+    layer = pickle.loads(pickle.dumps(layer))
+    x, grad = (torch.randn(20, 32) * torch.randn(20, 1).mul(4).exp()).requires_grad_(), torch.randn(20, 48)
+    outputs = [layer(x)]
+    seen = casts_seen(lambda: (outputs.append(layer(x)), outputs[1].backward(grad)))
+    assert torch.equal(*outputs) and torch.equal(x.grad, torch.autograd.grad(outputs[0], x, grad)[0])
+    assert torch.equal(seen["", "input"][0], x) and torch.equal(seen["", "gradient"][0], grad)
+    assert error(seen["", "input"][1] @ seen["", "weight"][1].t(), outputs[0]) < 1e-6
+    if "rowwise" not in str(scaling):  # which casts the weight anew for the backward pass
+        assert error(seen["", "gradient"][1] @ seen["", "weight"][1], x.grad) < 1e-6
 
 
 def test_a_users_config_keeps_its_own_accumulation_unless_told_otherwise():

@@ -20,8 +20,11 @@ from torch.utils.checkpoint import checkpoint
 
 from fp8lightning import FP8Precision, convert
 from fp8lightning.backends.base import Backend
+from fp8lightning.ops.fp8 import E4M3, E5M2
+from fp8lightning.plugins.cast_health import ROLES
 from tests.models import (
     Task,
+    casts_seen,
     causal_lm,
     error,
     gradients,
@@ -85,6 +88,8 @@ def te(monkeypatch):
             shape = given["out_features"], given["in_features"]
             self.weight = nn.Parameter(torch.empty(shape, device=given["device"]))
             self.shape = shape
+            scales = {"scaling_fwd": [256.0, 1024.0, 1.0], "scaling_bwd": [4.0, 1.0]}
+            self.fp8_meta = {key: types.SimpleNamespace(scale=torch.tensor(scales[key])) for key in scales}
 
         def forward(self, *args, **kwargs):
             x = signature(methods["forward"]).bind(self, *args, **kwargs).arguments["inp"]
@@ -144,6 +149,59 @@ def test_recomputation_is_in_fp8_and_delayed_scales_move_only_after_the_backward
     task.automatic_optimization = automatic
     trainer(FP8Precision("transformer_engine", scaling="delayed")).fit(task, loader(regression_batches(3)))
     assert te.updates == [4, 8, 12] and all(recipe.delayed() for recipe in te.calls)
+
+
+def observed_casts(scaling, x):
+    layer = nn.Linear(x.shape[1], 130, device=x.device)
+    conversion = convert(layer, backend="transformer_engine", scaling=scaling, keep_ends=False)
+
+    def step():
+        with conversion.forward_context():
+            output = layer(x)
+        with conversion.backward_context():
+            output.backward(torch.randn_like(output))
+
+    return {role: values for (_, role), values in casts_seen(step).items()}
+
+
+@pytest.mark.parametrize(
+    ("scaling", "blocks", "gradient_dtype"),
+    [
+        ("current", [(999, 999)] * 3, E5M2),
+        ("block", [(1, 128), (128, 128), (1, 128)], E4M3),
+        ("mxfp8", [(1, 32)] * 3, E4M3),
+    ],
+)
+def test_observers_see_each_block_scaled_as_the_librarys_reference_does(scaling, blocks, gradient_dtype, te):
+    reference = {"torch": torch, "Tuple": tuple}
+    function = definitions("pytorch/custom_recipes/reference_current_scaling.py")["_scale_from_amax_tensor"]
+    exec(ast.unparse(function), reference)
+    x = torch.randn(5, 150) * torch.randn(5, 150).mul(5).exp()
+    x[1] = 0
+    seen = observed_casts(scaling, x)
+    for role, (height, width), dtype in zip(ROLES, blocks, [E4M3, E4M3, gradient_dtype], strict=True):
+        values, after = ([b for rows in t.split(height) for b in rows.split(width, 1)] for t in seen[role])
+        for block, actual in zip(values, after, strict=True):
+            scale, *_ = reference[function.name](
+                block.dtype, block.abs().max().view(1), dtype, eps=0.0, pow_2_scales=scaling != "current"
+            )
+            torch.testing.assert_close(actual, (block * scale).to(dtype).float() / scale, atol=0, rtol=1e-6)
+
+
+def test_observers_see_what_a_stale_delayed_scale_clips(te):
+    values, after = observed_casts("delayed", torch.randn(5, 150))["input"]
+    assert values.max() > 2 and after.max() == 448 / 256
+    assert (
+        "self.fp8_meta[fp8_meta_tensor_key] = recipe_state" in (SOURCE / "pytorch/module/base.py").read_text()
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scaling", SCHEMES[:3])
+def test_on_a_gpu_observers_see_every_cast(scaling):
+    pytest.importorskip("transformer_engine.pytorch")
+    seen = observed_casts(scaling, torch.randn(5, 150, device="cuda"))
+    assert all(0.01 < error(*seen[role]) < 0.07 for role in ROLES)
 
 
 def test_delayed_scaling_refuses_a_pass_outside_its_contexts(te):

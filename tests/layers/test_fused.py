@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fp8lightning import convert
 from fp8lightning.layers.weights import fp8_matrices
 from fp8lightning.ops import cast as cast_module
-from fp8lightning.ops.cast import observing
+from fp8lightning.ops.observers import observing
 from tests.kernel_harness import kernel_device
 from tests.models import FUSED_FAMILIES, VOCAB, causal_lm, error, gradients, padded_batch
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from fp8lightning import convert
-from fp8lightning.ops.cast import observing
+from fp8lightning.ops.observers import observing
 from tests.models import error, gradients, mlp
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "torchao"])

@@ -6,9 +6,10 @@ import random
 import pytest
 import torch
 
-from fp8lightning.ops.cast import cast, observing
+from fp8lightning.ops.cast import cast
 from fp8lightning.ops.fp8 import E4M3, E5M2, quantize, scale_for
 from fp8lightning.ops.matmul import scaled_matmul
+from fp8lightning.ops.observers import observing
 from fp8lightning.ops.site import Site
 from fp8lightning.ops.values import VALUES
 

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from fp8lightning import FP8FSDPStrategy, FP8Monitor, FP8Precision
-from fp8lightning.ops import cast
 from fp8lightning.ops.fp8 import E4M3
+from fp8lightning.ops.observers import is_observed
 from fp8lightning.ops.site import Site
 from fp8lightning.plugins import cast_health, throughput
 from tests.app.program import wandb_records
@@ -58,10 +58,10 @@ def batches(count, rows=8):
     return list(torch.randn(count, rows, 32, generator=torch.Generator().manual_seed(1)))
 
 
-def fit(monitor, data, module=None, fp8=True, **options):
+def fit(monitor, data, module=None, fp8=True, backend="native", **options):
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     settings = {"accelerator": "cpu", "max_epochs": 1, "logger": False, "limit_val_batches": 0} | options
-    plugins = [FP8Precision(keep_ends=False)] if fp8 else None
+    plugins = [FP8Precision(backend, keep_ends=False)] if fp8 else None
     trainer = Trainer(callbacks=[monitor], plugins=plugins, **quiet, **settings)
     trainer.fit(module or Net(), DataLoader(data, batch_size=None), DataLoader(data[:1], batch_size=None))
     return trainer
@@ -121,10 +121,19 @@ def test_layer_statistics_are_those_of_the_real_casts(tmp_path):
     assert (tmp_path / "fp8_layers.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_torchao_gets_layer_statistics_too(tmp_path):
+    data, monitor = batches(2), FP8Monitor(layers_every_n_steps=2)
+    data[1][0, 0], data[1][1:3] = 448.0, 1e-5
+    fit(monitor, data, backend="torchao")
+    assert len(monitor.layers) == 6 and (tmp_path / "fp8_layers.png").exists()
+    lost = (data[1].abs() <= 2**-10).float().mean().item()
+    assert monitor.layers[0][:4] == ("layers.0", "input", 448, pytest.approx(lost))
+
+
 def test_casts_are_watched_in_one_micro_batch_of_a_due_step_only():
     class Watching(Net):
         def training_step(self, batch, batch_idx):
-            watched.extend([batch_idx] if cast._observers else [])
+            watched.extend([batch_idx] if is_observed() else [])
             assert batch_idx < 298, "the end"
             return super().training_step(batch, batch_idx)
 
@@ -132,7 +141,7 @@ def test_casts_are_watched_in_one_micro_batch_of_a_due_step_only():
     monitor = FP8Monitor(layers_every_n_steps=150)
     with pytest.raises(AssertionError, match="the end"):
         fit(monitor, batches(300, rows=1), Watching(), fp8=False, accumulate_grad_batches=2)
-    assert watched == [198, 298] and not cast._observers
+    assert watched == [198, 298] and not is_observed()
 
 
 def test_manual_optimization_with_two_optimizers():

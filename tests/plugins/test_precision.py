@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8lightning import FP8Adam, FP8AdamW, FP8Precision
 from fp8lightning.layers.linear import FP8Linear
-from fp8lightning.ops.cast import observing
+from fp8lightning.ops.observers import observing
 from tests.models import Task, causal_lm, error, loader, mlp, padded_batch, regression_batches, trainer
 
 
