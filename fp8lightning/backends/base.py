@@ -33,6 +33,10 @@ class Backend:
         """What will multiply for one linear layer."""
         raise NotImplementedError
 
+    def head_engine(self, name: str, layer: nn.Module) -> Engine:
+        """The same for the output layer of a model that reads tokens."""
+        return self.engine(name, layer)
+
     def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
         """Speed up the model round its converted layers. Returns what became of each module concerned."""
         return {}

@@ -11,7 +11,7 @@ from torch import nn
 from fp8lightning.backends.base import Backend
 from fp8lightning.backends.options import Options, check_choice
 from fp8lightning.backends.report import Report, announce
-from fp8lightning.backends.selection import select
+from fp8lightning.backends.selection import Selection, select
 from fp8lightning.layers.linear import FP8Linear
 from fp8lightning.layers.matmuls import Matmuls
 from fp8lightning.layers.mixin import Mixin, mix_in, take_out
@@ -58,7 +58,7 @@ class Conversion:
         self._engines: dict[nn.Module, object] = {}
         self._matmuls: list[Matmuls] = []
 
-    def prepare(self, model: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    def prepare(self, model: nn.Module) -> Selection:
         """The part of `apply` that needs no device: choose the layers, and cast the weights."""
         selection = select(model, self.options.exclude, self.options.keep_ends)
         if self.options.weight_dtype is not None:
@@ -68,7 +68,7 @@ class Conversion:
     def apply(self, model: nn.Module, device: torch.device) -> None:
         """Convert `model`, which will run on `device`. If it is converted so already, nothing changes."""
         self.backend.check_device(device)
-        layers, wide = self.prepare(model)
+        layers, wide, heads = self.prepare(model)
         self._set_dtypes(model, device)
         converted = {m: m.fp8 for m in model.modules() if isinstance(m, FP8Linear) and m.fp8 is not None}
         wanted = {layer: self._engines.get(layer) for layer in layers.values()}
@@ -77,7 +77,10 @@ class Conversion:
 
         revert(model)
         self._device_type = device.type
-        self._engines = {layer: self.backend.engine(name, layer) for name, layer in layers.items()}
+        self._engines = {
+            layer: (self.backend.head_engine if layer in heads else self.backend.engine)(name, layer)
+            for name, layer in layers.items()
+        }
         for layer, engine in self._engines.items():
             mix_in(layer, FP8Linear, engine)
         _leave_fast_paths(model)

@@ -7,6 +7,7 @@ from torch import nn
 
 from fp8lightning.backends.base import Backend
 from fp8lightning.backends.options import Options, check_choice
+from fp8lightning.layers.centred import CentredLinear
 from fp8lightning.layers.families import family_of
 from fp8lightning.layers.linear import FP8Linear, NativeLinear, is_transposed
 from fp8lightning.layers.mixin import is_active, mix_in
@@ -26,13 +27,12 @@ class NativeBackend(Backend):
     def engine(self, name: str, layer: nn.Module) -> NativeLinear:
         return NativeLinear(name, self.grad_dtype, self.fast_accum, is_transposed(layer))
 
+    def head_engine(self, name: str, layer: nn.Module) -> CentredLinear:
+        return CentredLinear(name, self.fast_accum, is_transposed(layer))
+
     def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
         outcomes = {}
         for name, module in model.named_modules():
-            if family_of(module, "ForCausalLM") and is_active(module.lm_head, FP8Linear):
-                # Most of a softmax's probabilities are under E4M3's range.
-                head: Any = module.lm_head
-                head.fp8.grad.dtype = E5M2
             if self.options.fuse and (outcome := self._fuse(name, module)):
                 outcomes[name] = outcome
         if self.options.recompute_mlp and "fused" not in outcomes.values():

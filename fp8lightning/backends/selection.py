@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,10 +19,15 @@ _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _ROUTER = re.compile(r"router|gate|gating|gating_network|shared_expert_gate")
 
 
+class Selection(NamedTuple):
+    chosen: dict[str, nn.Module]  # the layers to convert, by name
+    wide: dict[str, str]  # by name, the reason why each other matmul stays wide
+    heads: list[nn.Module]  # the output layers, if the model reads tokens
+
+
 def select(
     model: nn.Module, exclude: tuple[str, ...] | Callable[[str, nn.Module], bool], keep_ends: bool
-) -> tuple[dict[str, nn.Module], dict[str, str]]:
-    """The layers to convert by name, and by name the reason why each other matmul stays wide."""
+) -> Selection:
     names: dict[nn.Module, list[str]] = defaultdict(list)  # a module may be registered twice
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
@@ -31,16 +36,24 @@ def select(
 
     roles = {layer: _role(names[layer], by_name) for layer in layers}
     excluded = _excluded(exclude, {layer: names[layer] for layer in layers})
-    ends = _ends(list(names), [layer for layer in layers if not roles[layer]]) if keep_ends else {}
+    inputs, outputs = _ends(list(names), [layer for layer in layers if not roles[layer]])
+    ends = dict.fromkeys(inputs, "input layer (keep_ends)") | dict.fromkeys(
+        outputs, "output layer (keep_ends)"
+    )
     chosen, wide = {}, {}
     for layer in layers:
-        if reason := _obstacle(layer) or roles[layer] or excluded.get(layer) or ends.get(layer):
+        if (
+            reason := _obstacle(layer)
+            or roles[layer]
+            or excluded.get(layer)
+            or (keep_ends and ends.get(layer))
+        ):
             wide[names[layer][0]] = reason
         else:
             chosen[names[layer][0]] = layer
     for module, (name, *_) in names.items():
         wide.update(_other_matmuls(name, module))
-    return chosen, wide
+    return Selection(chosen, wide, outputs if any(map(_is_embedding, names)) else [])
 
 
 def _linear_class(module: nn.Module) -> type[nn.Module] | None:
@@ -119,15 +132,18 @@ def _excluded(
     return excluded
 
 
-def _ends(modules: list[Any], layers: list[nn.Module]) -> dict[nn.Module, str]:
+def _is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+
+def _ends(modules: list[Any], layers: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The input layer, unless an embedding is that, and the output layers."""
     if not layers:
-        return {}
-    ends = {}
-    if not any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in modules[: modules.index(layers[0])]):
-        ends[layers[0]] = "input layer (keep_ends)"
+        return [], []
+    embedded = any(map(_is_embedding, modules[: modules.index(layers[0])]))
     # A LightningModule may hold several Hugging Face models, or a head that is not registered last.
     heads = [m.get_output_embeddings() for m in modules if hasattr(type(m), "get_output_embeddings")]
-    return ends | dict.fromkeys([layers[-1], *heads], "output layer (keep_ends)")
+    return [] if embedded else layers[:1], [layers[-1], *heads]
 
 
 def _other_matmuls(name: str, module: nn.Module) -> Iterator[tuple[str, str]]:

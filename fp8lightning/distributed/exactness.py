@@ -12,8 +12,10 @@ from fp8lightning.layers.weights import fp8_matrices
 
 def exact_matrices(model: nn.Module) -> list[list[Tensor]]:
     """The weights of each FP8 matrix that no other module holds. Those of one matrix share a scale."""
-    uses = Counter(p for module in model.modules() for p in module._parameters.values())
-    matrices = [[module.weight for module in matrix.modules] for matrix in fp8_matrices(model)]
+    uses: Counter[Tensor | None] = Counter(
+        p for module in model.modules() for p in module._parameters.values()
+    )
+    matrices = [matrix.weights for matrix in fp8_matrices(model) if not matrix.joined.reads_wide_weight]
     # A weight may be tied between FP8 layers that each multiply it alone: all give it the same scale.
     alone = Counter(weights[0] for weights in matrices if len(weights) == 1)
     tied = [[weight] for weight, count in alone.items() if count == uses[weight]]
@@ -29,7 +31,7 @@ class GatherChoice:
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
         self._candidates = exact_matrices(model) if enabled else []
-        self._layers = [(matrix, [m.weight for m in matrix.modules]) for matrix in fp8_matrices(model)]
+        self._layers = [(matrix, matrix.weights) for matrix in fp8_matrices(model)]
         self._read_directly: set[Tensor] = set()
         self._watched = False
 

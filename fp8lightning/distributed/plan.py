@@ -58,7 +58,7 @@ class Planner:
         self.root = [weight for weight in self.weights if weight not in in_blocks]
         self.trained = [weight for weight in self.weights if weight.requires_grad]
         self.travels_as_fp8 = {weight for matrix in exact_matrices(model) for weight in matrix}
-        matrices = [[module.weight for module in matrix.modules] for matrix in fp8_matrices(model)]
+        matrices = [matrix.weights for matrix in fp8_matrices(model)]
         self.cached = sum(w.numel() for m in matrices if all(w.requires_grad for w in m) for w in m)
 
     def plan(self, run: Run) -> Plan:

@@ -52,8 +52,9 @@ class _FP8Head:
         self.weight_grad: Tensor | None = None
 
     def logits(self, x: Tensor) -> Tensor:
-        self.x8, self.shape = cast(self.matmuls.input, "plain", x, columns=self.for_weight), x.shape
-        return self.matmuls.output(self.x8, self.weight8, (len(x), padded(len(self.weight))), self.dtype)
+        x8, self.x8, bias = self.matmuls.cast_input(x, self.weight, None, self.for_weight)
+        self.shape = x.shape
+        return self.matmuls.output(x8, self.weight8, (len(x), padded(len(self.weight))), self.dtype, bias)
 
     def backward(self, *softmax: Tensor) -> Tensor:
         grad8 = cast(self.matmuls.grad, "softmax_grad", *softmax, columns=self.for_weight)

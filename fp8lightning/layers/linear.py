@@ -24,9 +24,9 @@ class _LinearFunction(torch.autograd.Function):
         dtype: torch.dtype,
         training: bool,
     ) -> Tensor:
-        x8 = cast(matmuls.input, "plain", x, columns=training and ctx.needs_input_grad[1])
+        x8, kept, bias = matmuls.cast_input(x, weight, bias, training and ctx.needs_input_grad[1])
         weight8 = matmuls.cast_weights([weight], training)
-        ctx.save_for_backward(x8.columns, x8.scale, weight8.columns, weight8.scale, weight)
+        ctx.save_for_backward(kept.columns, kept.scale, weight8.columns, weight8.scale, weight)
         ctx.matmuls, ctx.x_width, ctx.x_dtype = matmuls, x.shape[1], x.dtype
         shape = x.shape[0], weight.shape[1 if matmuls.transposed else 0]
         return fresh(matmuls.output(x8, weight8, shape, dtype, bias))

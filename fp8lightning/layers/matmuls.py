@@ -18,6 +18,8 @@ class Matmuls:
     It holds no weights, so each call sees whatever the module holds now, sharded or swapped.
     """
 
+    reads_wide_weight = False  # W's cast is not all that it needs of W
+
     def __init__(self, name: str, grad_dtype: torch.dtype, fast_accum: str, transposed: bool = False) -> None:
         self.input = Site(name, "input", E4M3)
         self.weight = Site(name, "weight", E4M3)
@@ -36,6 +38,13 @@ class Matmuls:
         self._caching = on and self.may_cache
         if not self._caching:
             self._cached = None
+
+    def cast_input(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, for_weight: bool
+    ) -> tuple[Cast, Cast, Tensor | None]:
+        """The rows of x for the output, its columns if W needs a gradient, and the output's bias."""
+        x8 = cast(self.input, "plain", x, columns=for_weight)
+        return x8, x8, bias
 
     def cast_weights(self, weights: Sequence[Tensor], training: bool, columns: bool = False) -> Cast:
         """W's rows, and its columns too if they are asked for or cached."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp8lightning.layers.linear import FP8Linear, NativeLinear
 from fp8lightning.layers.matmuls import Matmuls
@@ -15,6 +15,10 @@ class FP8Matrix:
 
     modules: tuple[Any, ...]
     joined: Matmuls
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [module.weight for module in self.modules]
 
     @property
     def matmuls(self) -> list[Matmuls]:
