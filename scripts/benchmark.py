@@ -14,7 +14,7 @@ from contextlib import chdir
 from bench.options import parse
 
 from fp8lightning.app.errors import exit_on_mistake
-from fp8lightning.app.launch import set_library_defaults
+from fp8lightning.app.libraries import set_library_defaults
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -10,7 +10,6 @@ import argparse
 import csv
 import random
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 from fp8lightning import FP8Precision
 from fp8lightning.app.errors import blame, exit_on_mistake, require
+from fp8lightning.app.tables import markdown_table
 
 Example = tuple[int, str]
 
@@ -113,9 +111,9 @@ def main(arguments: Sequence[str] | None = None) -> list[tuple[float, float]]:
         (accuracy(examples, options, seed, fp8=False), accuracy(examples, options, seed, fp8=True))
         for seed in range(options.seeds)
     ]
-    print("\n| Seed | High precision | FP8 |\n|---|---|---|")
-    for seed, (wide, fp8) in [*enumerate(pairs), ("mean", map(statistics.mean, zip(*pairs, strict=True)))]:
-        print(f"| {seed} | {wide:.1%} | {fp8:.1%} |")
+    named = [*enumerate(pairs), ("mean", map(statistics.mean, zip(*pairs, strict=True)))]
+    rows = [[seed, *(f"{share:.1%}" for share in pair)] for seed, pair in named]
+    print("", markdown_table(["Seed", "High precision", "FP8"], rows), sep="\n")
     return pairs
 
 

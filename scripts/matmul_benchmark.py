@@ -178,7 +178,7 @@ def main(arguments: list[str] | None = None) -> None:
         for row in measure(shape, *case, options.device, options.seconds)
     ]
 
-    print(markdown_table(list(rows[0]), [[str(value) for value in row.values()] for row in rows]))
+    print(markdown_table(list(rows[0]), [list(row.values()) for row in rows]))
     with (options.folder / "matmuls.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()

@@ -20,17 +20,17 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 from fp8lightning.app.configs import compose
 from fp8lightning.app.data.batches import Batches
 from fp8lightning.app.data.prepare import prepare_data
 from fp8lightning.app.errors import blame, exit_on_mistake, require, require_choice
-from fp8lightning.app.launch import launch, set_library_defaults
+from fp8lightning.app.launch import launch
+from fp8lightning.app.libraries import quiet_libraries, set_library_defaults
 from fp8lightning.app.model import build_model, load_config
 from fp8lightning.app.module import mean_loss
 from fp8lightning.app.run_folder import RunFolder, write_json
 from fp8lightning.app.settings import Settings
+from fp8lightning.app.tables import markdown_table
 from fp8lightning.app.tokenizer import load_tokenizer
 from fp8lightning.app.trainer import device_type
 
@@ -154,12 +154,12 @@ def gap(record: dict[str, Any], name: str, key: str = "loss") -> float:
 
 
 def table(record: dict[str, Any]) -> str:
-    lines = ["| Variant | Held-out loss | Gap | Gap as run |", "|---|---|---|---|"]
-    lines.append(f"| (the base) | {record['base_loss']:.4f} | | |")
+    rows = [["(the base)", f"{record['base_loss']:.4f}", "", ""]]
     for name, run in record["runs"].items():
-        gaps = f"{gap(record, name):+.3%} | {gap(record, name, 'loss_as_run'):+.3%}"
-        lines.append(f"| `{name}` | {run['loss']:.4f} | {gaps} |")
-    return "\n".join([*lines, *(f"| `{name}` | {why} | | |" for name, why in record["skipped"].items())])
+        gaps = [f"{gap(record, name, key):+.3%}" for key in ("loss", "loss_as_run")]
+        rows.append([name, f"{run['loss']:.4f}", *gaps])
+    rows += [[name, why, "", ""] for name, why in record["skipped"].items()]
+    return markdown_table(["Variant", "Held-out loss", "Gap", "Gap as run"], rows)
 
 
 def plot(record: dict[str, Any], tolerance: float, file: Path) -> None:
@@ -197,6 +197,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in options.variants:
         require_choice("--variants", name, list(VARIANTS))
     set_library_defaults()
+    quiet_libraries()
     record = measure(options)
     write_json(options.folder / "parity.json", json.loads(json.dumps(record), parse_constant=lambda _: None))
     plot(record, options.tolerance, options.folder / "parity.png")

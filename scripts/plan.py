@@ -16,28 +16,30 @@ import torch
 from torch import nn
 
 from fp8lightning import convert
+from fp8lightning.app.configs import compose
+from fp8lightning.app.tables import markdown_table
 from fp8lightning.backends.options import Options
 from fp8lightning.distributed.plan import Planner, Run
 from fp8lightning.ops.dtypes import WIDE, WIRE
 
-LLAMA_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# train.py's overrides for each.
 LLAMAS = {
-    "llama-1b": (2048, 8192, 16, 32),
-    "llama-8b": (4096, 14336, 32, 32),
-    "llama-70b": (8192, 28672, 80, 64),
+    "llama-1b": ["model=llama_1b"],
+    "llama-8b": ["model=llama_8b"],
+    "llama-70b": [
+        *("model=llama_8b", "model.config.hidden_size=8192", "model.config.intermediate_size=28672"),
+        *("model.config.num_hidden_layers=80", "model.config.num_attention_heads=64"),
+    ],
 }
 GIB = 2**30
 COLUMNS = ("GPUs", "Stage", "Kept GiB", "Peak GiB", "Fits", "Host GiB", "Sent GB", "Link s")
 
 
 def build_model(name: str, args: argparse.Namespace) -> nn.Module:
-    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     if name in LLAMAS:
-        sizes: dict[str, Any] = dict(zip(LLAMA_SIZES, LLAMAS[name], strict=True))
-        config = LlamaConfig(
-            **sizes, vocab_size=128256, num_key_value_heads=8, tie_word_embeddings=name == "llama-1b"
-        )
+        config = AutoConfig.for_model(**compose(LLAMAS[name]).model.config)
     else:
         config = AutoConfig.from_pretrained(name)
     with torch.device("meta"):
@@ -124,8 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     billions = sum(param.numel() for param in model.parameters()) / 1e9
     print(f"{args.model}: {billions:.2f}B parameters. Estimates for each GPU.\n")
-    for row in (COLUMNS, ["---"] * len(COLUMNS), *rows(model, args)):
-        print("|", " | ".join(f"{cell!s:>8}" for cell in row), "|")
+    print(markdown_table(COLUMNS, list(rows(model, args))))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 import torch
 
-from fp8lightning.app.launch import set_library_defaults
+from fp8lightning.app.libraries import set_library_defaults
 
 set_library_defaults()
 

@@ -18,7 +18,7 @@ def imports(path):
 
 @pytest.mark.parametrize("layer", LAYERS[1:])
 def test_imports_point_down(layer):
-    allowed = LAYERS[LAYERS.index(layer) :]
+    allowed = [*LAYERS[LAYERS.index(layer) :], "formats"]
     for path in (PACKAGE / layer).rglob("*.py"):
         for top, below, *_ in (f"{name}.".split(".") for name in imports(path)):
             assert top != "fp8lightning" or below in allowed, f"{path} imports {below}"

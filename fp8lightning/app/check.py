@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fp8lightning.app.configs import compose
 from fp8lightning.app.errors import blame, require
-from fp8lightning.app.launch import set_library_defaults
+from fp8lightning.app.libraries import set_library_defaults
 from fp8lightning.app.settings import Settings
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fp8lightning.app.errors import require
-from fp8lightning.app.launch import set_library_defaults
+from fp8lightning.app.libraries import set_library_defaults
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import Settings, read_settings
 from fp8lightning.distributed import atomic

@@ -1,7 +1,5 @@
 """One rank's part in one job, from the settings to summary.json."""
 
-import logging
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import itemgetter
@@ -14,12 +12,13 @@ from fp8lightning.app.checkpoints import Checkpoints
 from fp8lightning.app.data.prepare import prepare_data
 from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, blame
 from fp8lightning.app.export import export
+from fp8lightning.app.libraries import quiet_libraries
 from fp8lightning.app.loggers import build_logger, logging_to
 from fp8lightning.app.model import folder_digest, load_config
 from fp8lightning.app.module import LanguageModel, build_optimizer
-from fp8lightning.app.plan import total_steps
 from fp8lightning.app.results import Results
 from fp8lightning.app.run_folder import FORMAT, RunFolder, write_json
+from fp8lightning.app.schedule import total_steps
 from fp8lightning.app.settings import Settings
 from fp8lightning.app.tokenizer import load_tokenizer
 from fp8lightning.app.trainer import build_trainer, weight_dtype
@@ -28,7 +27,7 @@ from fp8lightning.plugins.monitor import FP8Monitor
 
 def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
     """Start the run in `settings.output_dir`, or continue it."""
-    _quiet_libraries()
+    quiet_libraries()
     folder = RunFolder(settings.output_dir)
     # Whatever can be refused comes before tokenizing, and that before the weights.
     trainer = build_trainer(settings)
@@ -100,13 +99,3 @@ def _explained(trainer: Trainer) -> Iterator[None]:
 def _say(trainer: Trainer, *lines: str | None) -> None:
     if trainer.is_global_zero:
         print(*filter(None, lines), sep="\n", flush=True)
-
-
-def _quiet_libraries() -> None:
-    """Drop Lightning's notes on a loop that we drive in our own way, and torchao's on being imported."""
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch.trainer.connectors.checkpoint_connector").setLevel(logging.WARNING)
-    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao
-        logging.getLogger(name).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "The number of training batches|Total length of")
-    warnings.filterwarnings("ignore", ".*LeafSpec")

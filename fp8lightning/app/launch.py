@@ -24,27 +24,12 @@ from fp8lightning.app.errors import (
     exit_on_mistake,
     require,
 )
+from fp8lightning.app.libraries import set_library_defaults
 from fp8lightning.app.settings import Settings
 
 STOPPED_STATUS = 128 + signal.SIGTERM
 # Set in ranks that were started here, and not by torchrun or SLURM.
 OWN_RANKS = "FP8LIGHTNING_OWN_RANKS"
-
-_RANK_DEFAULTS = {
-    # No library may report to its makers.
-    "WANDB_ERROR_REPORTING": "false",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "DISABLE_SAFETENSORS_CONVERSION": "1",
-    # Batches whose length changes would fragment the GPU's memory.
-    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-}
-
-
-def set_library_defaults() -> None:
-    """Settle what libraries read from the environment on import. The user's own values win."""
-    for name, value in _RANK_DEFAULTS.items():
-        os.environ.setdefault(name, value)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing_extensions import override
 from fp8lightning.app.data.batches import Batch, Batches
 from fp8lightning.app.data.prepare import Data
 from fp8lightning.app.model import build_model
-from fp8lightning.app.plan import lr_factor
+from fp8lightning.app.schedule import lr_factor
 from fp8lightning.app.settings import Settings
 
 

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from fp8lightning.app.errors import UserError, blame, require
 from fp8lightning.app.settings import Settings
 from fp8lightning.distributed import atomic
+from fp8lightning.formats import check_version
 
 FORMAT = 1
 
@@ -64,11 +65,9 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         record = self.read(self.record_file)
-        require(
-            not record or record.get("format") == FORMAT,
-            f"{self.record_file} has format {record.get('format')}, and this release reads format {FORMAT}. "
-            "Use the release that wrote it, or another output_dir.",
-        )
+        if record:
+            with blame("Cannot use this output_dir"):
+                check_version(str(self.record_file), record.get("format"), FORMAT)
         return record
 
     def checkpoint_for(self, step: int) -> Path:

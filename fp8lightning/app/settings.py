@@ -149,11 +149,7 @@ class Settings:
             require(isinstance(value, int | float), f"{key}={value!r} must be a number.")
         if self.trainer["max_steps"] == -1:
             self.trainer["max_steps"] = None
-        for key in (
-            "max_steps",
-            "max_epochs",
-            "accumulate_grad_batches",
-        ):
+        for key in ("max_steps", "max_epochs", "accumulate_grad_batches"):
             if self.trainer[key] is not None:
                 _require_count(f"trainer.{key}", self.trainer[key], 1)
         for key in ("num_nodes", "log_every_n_steps"):

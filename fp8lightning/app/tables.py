@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 
-def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    cells = [[_as_text(cell) for cell in row] for row in (headings, *rows)]
+def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[_as_text(str(cell)) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)

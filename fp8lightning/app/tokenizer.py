@@ -38,9 +38,12 @@ def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
     if tokenizer.eos_token_id is None:
         tokenizer.eos_token = tokenizer.sep_token
     if settings.data.format == "chat" and not tokenizer.chat_template:
-        starts_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos + _PLAIN_CHAT_TEMPLATE
+        tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos(tokenizer) + _PLAIN_CHAT_TEMPLATE
     return tokenizer
+
+
+def starts_with_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return tokenizer.encode("a")[0] == tokenizer.bos_token_id
 
 
 def _from_pretrained(name: str) -> PreTrainedTokenizerBase:

@@ -6,7 +6,6 @@ checkpoint in `checkpoint.pt`, where each of those tensors is replaced by a refe
 
 import copy
 import os
-import pickle
 import warnings
 import zipfile
 from collections.abc import Callable, Hashable
@@ -17,10 +16,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 
 from fp8lightning.distributed import atomic
+from fp8lightning.distributed.shard_files import ShardReader
+from fp8lightning.formats import check_version
 from fp8lightning.optim.shards import local
 
 FORMAT_KEY, FORMAT_VERSION = "fp8lightning_format_version", 1
@@ -53,7 +54,7 @@ def save_sharded(checkpoint: Checkpoint, path: PathLike) -> None:
         return {_REFERENCE: key}
 
     def finish() -> None:
-        _check_files(draft, _Reader(draft).read_metadata())
+        ShardReader(draft).checked_metadata()
         save_file(rest, draft / _REST)
         atomic.commit(path)
 
@@ -97,19 +98,14 @@ def load(
     checkpoint = torch.load(
         file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file)
     )
-    if (version := checkpoint.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this fp8lightning reads version {FORMAT_VERSION}. "
-            "Install the release that saved it."
-        )
+    check_version(str(path), checkpoint.get(FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION)
     if model_only:
         checkpoint.pop("optimizer_states", None)
     if file == path:
         return checkpoint
 
-    reader = _Reader(path)
-    metadata = reader.read_metadata()
-    _check_files(path, metadata)
+    reader = ShardReader(path)
+    metadata = reader.checked_metadata()
     tensors: dict[str, Tensor] = {}
 
     def resolve(value: Any, _: str) -> Any:
@@ -167,47 +163,3 @@ def _on_rank_zero(action: Callable[[], None]) -> None:
     dist.broadcast_object_list(failure, src=0)
     if failure[0] is not None:
         raise OSError(failure[0])
-
-
-def _check_files(folder: Path, metadata: Metadata) -> None:
-    ends: dict[str, int] = {}
-    for item in metadata.storage_data.values():
-        ends[item.relative_path] = max(ends.get(item.relative_path, 0), item.offset + item.length)
-    for name, end in ends.items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size < end:
-            raise OSError(
-                f"{folder / name} is missing or cut short. All ranks must save to one shared file system, "
-                "and a checkpoint folder must be copied whole"
-            )
-
-
-class _Reader(dcp.FileSystemReader):
-    """torch reads `.metadata` as an unrestricted pickle, which would defeat `weights_only`."""
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            return _MetadataUnpickler(file).load()
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    _ALLOWED = (
-        ("torch", "Size"),
-        ("torch.serialization", "_get_layout"),
-        ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if "." not in name:
-            is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-            is_path = module in ("pathlib", "pathlib._local") and name.endswith("Path")
-            own = vars(dcp.metadata).get(name) if module == dcp.metadata.__name__ else None
-            if (
-                is_dtype
-                or is_path
-                or getattr(own, "__module__", "") == module
-                or (module, name) in self._ALLOWED
-            ):
-                return super().find_class(module, name)
-        raise pickle.UnpicklingError(
-            f"The checkpoint's .metadata holds {module}.{name}, which has no place there."
-        )

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from fp8lightning.backends.blocks import find_blocks
 from fp8lightning.distributed.exactness import exact_matrices
-from fp8lightning.distributed.shards import rows_per_rank
 from fp8lightning.distributed.wire import FP8, FP8_BLOCK
 from fp8lightning.layers.weights import fp8_matrices
+from fp8lightning.optim.shards import rows_per_rank
 from fp8lightning.optim.state import state_layout
 
 

@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from fp8lightning.distributed.checkpoint import map_values
-from fp8lightning.distributed.shards import moved, rows_on_rank
 from fp8lightning.optim.adam import FP8Adam
-from fp8lightning.optim.shards import own_rows, sharded_like
+from fp8lightning.optim.shards import local, own_rows, rows_on_rank, sharded_like
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # of torch's optimizers
 
@@ -22,7 +21,7 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")  # of torch's optimizers
 def empty_on_host(mesh: DeviceMesh, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """A DTensor that is split as a parameter with as many rows would be."""
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if shape else Replicate()]
-    rows = [rows_on_rank(shape[0], mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1))] if shape else []
+    rows = [len(rows_on_rank(shape[0], mesh.size(-1), mesh.get_local_rank(mesh.ndim - 1)))] if shape else []
     pattern = empty_dtensor((shape[0], 0) if shape else (), device_mesh=mesh, placements=placements)
     return sharded_like(torch.empty((*rows, *shape[1:]), dtype=dtype, device="cpu"), pattern)
 
@@ -70,7 +69,8 @@ def move_state(optimizer: Optimizer, device: torch.device | str) -> None:
     for state in optimizer.state.values():
         for name, value in state.items():
             if isinstance(value, Tensor) and name not in _COUNTERS:
-                state[name] = moved(value, device)
+                # `value.to` would keep a DTensor on its mesh's device.
+                state[name] = sharded_like(local(value).to(device), value)
 
 
 class MaskedAssignment(TorchFunctionMode):

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8lightning.distributed.scaling import amaxes, fp16_scale
-from fp8lightning.distributed.shards import rows_on_rank, rows_per_rank
 from fp8lightning.ops.fp8 import quantize, scale_for
+from fp8lightning.optim.shards import rows_on_rank, rows_per_rank
 
 FP8 = torch.float8_e4m3fn
 FP8_BLOCK = 32  # codes that share a one-byte scale
@@ -48,7 +48,7 @@ class Wire:
         total = self._sum_codes(packed) if self.dtype == FP8 else _reduce_scatter(packed, self.group)
         means = []
         for tensor, column, scale in zip(tensors, columns, scales, strict=True):
-            rows = rows_on_rank(len(tensor), self.ranks, self.group.rank())
+            rows = len(rows_on_rank(len(tensor), self.ranks, self.group.rank()))
             shape = torch.Size((rows, *tensor.shape[1:]))
             means.append(self._mean(total[column][: shape.numel()], scale).view(shape))
         return means

@@ -75,4 +75,4 @@ class GatedMLP(torch.autograd.Function):
         normed_grad = first.input_grad(gate_up_grad, first8, x.shape, dtype)
         x_grad, gain_grad = norm_backward(normed_grad, x, rstd, gain, grad)
         x_grad = x_grad.view(shape)
-        return x_grad, x_grad, gain_grad, *first_grads, *down_grads, None, None, None, None, None, None
+        return x_grad, x_grad, gain_grad, *first_grads, *down_grads, *[None] * 6

@@ -74,19 +74,7 @@ class ProjectQKV(torch.autograd.Function):
         normed_grad = matmuls.input_grad(grad8, weight8, rows.shape, grad.dtype)
         x_grad, gain_grad = norm_backward(normed_grad, rows, rstd, gain, skip_grad.flatten(0, 1))
         bias_grad = grad.sum(0, dtype=torch.float32) if needed[2] else None
-        return (
-            x_grad.view_as(x),
-            gain_grad,
-            bias_grad,
-            *weight_grads,
-            None,
-            None,
-            None,
-            None,
-            None,
-            None,
-            None,
-        )
+        return x_grad.view_as(x), gain_grad, bias_grad, *weight_grads, *[None] * 7
 
 
 class Rotate(torch.autograd.Function):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fp8lightning.formats import check_version
 from fp8lightning.ops.adam import AdamSettings, adam_update
 from fp8lightning.optim import shards
 from fp8lightning.optim.offload import Streamer
@@ -83,11 +84,7 @@ class FP8Adam(torch.optim.Adam):
         states = {}
         # torch reports groups that do not match, right after this.
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
-            if (version := saved_group.get(VERSION_KEY, STATE_VERSION)) != STATE_VERSION:
-                raise ValueError(
-                    f"This optimizer state has format version {version}, and this fp8lightning reads version "
-                    f"{STATE_VERSION}. Install the release that saved it, or load only the weights."
-                )
+            check_version("This optimizer state", saved_group.get(VERSION_KEY, STATE_VERSION), STATE_VERSION)
             amsgrad = saved_group.get("amsgrad", False)
             for param, key in zip(group["params"], saved_group["params"], strict=False):
                 if state := saved["state"].get(key):

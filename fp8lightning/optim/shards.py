@@ -12,6 +12,16 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def rows_per_rank(rows: int, ranks: int) -> int:
+    """Rows are split as by `torch.chunk`, so the last shards may be short or empty."""
+    return -(-rows // ranks)
+
+
+def rows_on_rank(rows: int, ranks: int, rank: int) -> range:
+    most = rows_per_rank(rows, ranks)
+    return range(min(rows, rank * most), min(rows, (rank + 1) * most))
+
+
 def keeps_rows_whole(param: Tensor) -> bool:
     return not isinstance(param, DTensor) or all(
         place.is_replicate() or (type(place) is Shard and place.dim == 0) for place in param.placements
@@ -24,10 +34,9 @@ def first_row(param: Tensor) -> int:
         return 0
     mesh, start, rows = param.device_mesh, 0, param.shape[0] if param.ndim else 1
     for dim, place in enumerate(param.placements):
-        if place.is_shard():  # split as by torch.chunk
-            chunk = math.ceil(rows / mesh.size(dim))
-            skipped = min(rows, chunk * mesh.get_local_rank(dim))
-            start, rows = start + skipped, min(chunk, rows - skipped)
+        if place.is_shard():
+            mine = rows_on_rank(rows, mesh.size(dim), mesh.get_local_rank(dim))
+            start, rows = start + mine.start, len(mine)
     return start
 
 

@@ -24,6 +24,7 @@ from fp8lightning.distributed.scattered import ScatteredGradients
 from fp8lightning.distributed.sharding import Sharding, shard_mesh, sharding_of
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.plugins.checkpoint_io import local_path
+from fp8lightning.plugins.precision import FP8Precision
 from fp8lightning.plugins.strategy import FP8Strategy
 
 
@@ -223,8 +224,6 @@ class FP8FSDPStrategy(FP8Strategy):
 
     def _clips_on_host(self) -> bool:
         """Lightning's own precisions look for gradients only in `.grad`, which must be on the device."""
-        from fp8lightning.plugins.precision import FP8Precision
-
         return isinstance(self.precision_plugin, FP8Precision)
 
     @override

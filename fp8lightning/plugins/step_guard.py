@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from fp8lightning.backends.report import announce
 from fp8lightning.distributed.norm import global_norm, gradients_of
+from fp8lightning.formats import check_version
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.master import keep_fp32_copies
 from fp8lightning.optim.twin import make_fp8, why_not_fp8
@@ -131,11 +132,7 @@ class StepGuard:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["version"] != STATE_VERSION:
-            raise ValueError(
-                f"This checkpoint's precision state has format version {state['version']}, and this "
-                f"fp8lightning reads version {STATE_VERSION}. Install the release that saved it."
-            )
+        check_version("This checkpoint's precision state", state["version"], STATE_VERSION)
         self._skipped.fill_(state["skipped_steps"])
         self.loss_scale.scale.fill_(state["loss_scale"])
         self.loss_scale.good_steps.fill_(state["steps_at_loss_scale"])

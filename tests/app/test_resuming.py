@@ -200,5 +200,5 @@ def test_foreign_busy_and_newer_folders_are_refused():
     with RunFolder("busy").claimed(), pytest.raises(UserError, match="Another job is running"):
         run("busy", write_text())
     Path("busy/run.json").write_text('{"format": 99}')
-    with pytest.raises(UserError, match="has format 99"):
+    with pytest.raises(UserError, match="has format version 99"):
         run("busy", write_text())

@@ -30,7 +30,7 @@ def test_the_defaults_end_within_a_thousandth_of_high_precision(tmp_path):
     assert reference["loss"] == pytest.approx(reference["loss_as_run"], rel=1e-5)
     assert 0 < abs(defaults["loss"] / reference["loss"] - 1) < 1e-3
     assert defaults["train_loss"] == pytest.approx(reference["train_loss"], rel=5e-3), "the same batches"
-    assert "| `fast_accum_all` | needs a GPU" in done.stdout and (tmp_path / "parity.png").exists()
+    assert "| fast_accum_all | needs a GPU" in done.stdout and (tmp_path / "parity.png").exists()
 
 
 @pytest.mark.parametrize("variant", [name for name in parity.VARIANTS if name != "transformer_engine"])

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fp8lightning.app.data.records import Record, require_size
 from fp8lightning.app.errors import UserError, blame, require
-from fp8lightning.app.tokenizer import BYTES
+from fp8lightning.app.tokenizer import BYTES, starts_with_bos
 
 MAX_MESSAGES = 1000
 # The tokenizer spreads a batch over every core.
@@ -42,8 +42,7 @@ class _Text:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
-        starts_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        self.start = np.array([tokenizer.bos_token_id] if starts_with_bos else [], np.uint32)
+        self.start = np.array([tokenizer.bos_token_id] if starts_with_bos(tokenizer) else [], np.uint32)
         self.end = np.array([tokenizer.eos_token_id], np.uint32)
 
     def render(self, record: Record) -> Iterable[str]:
