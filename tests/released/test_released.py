@@ -1,8 +1,9 @@
-"""Checkpoints that each release wrote must open whole. Add a folder for a new format; never rewrite one.
+"""What each release wrote must open whole. Add a folder for a new format; never rewrite one.
 
 `decoded.pt` holds one layer's 24-bit weight and both moments, as the release that wrote it read them.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from fp8lightning import FP8Precision
 from fp8lightning.ops.adam import read_moments
 from fp8lightning.ops.adam_format import join_weight
+from tests.app import program
 from tests.models import Task, loader, mlp, regression_batches, trainer
 
 
@@ -24,3 +26,19 @@ def test_a_released_checkpoint_means_what_it_meant(name):
     assert run.global_step == state["step"] == 3 and state["rms"].dtype == torch.float8_e4m3fn
     decoded = [join_weight(weight.detach(), state["low_bits"]), *read_moments(state)]
     torch.testing.assert_close(decoded, torch.load(path.with_name("decoded.pt")), rtol=1e-6, atol=0)
+
+
+def test_a_released_run_trains_on_and_its_token_cache_is_still_the_same_bytes(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    before = program.losses("run")
+    model = ["model.config.hidden_size=16", "model.config.intermediate_size=16"]
+    summary = program.run(
+        "run", *model, "data.path=corpus.txt", "data.cache_dir=cache", "trainer.max_steps=6"
+    )
+    assert summary["steps"] == 6 and before.items() < program.losses("run").items()
+
+    # A cache's name depends on where and when its text was saved, so only its content can be compared.
+    (cache,) = Path("cache").glob("tokens-v1-*/")
+    now, released = ({f.name: f.read_bytes() for f in folder.iterdir()} for folder in (cache, Path("tokens")))
+    assert now == released
