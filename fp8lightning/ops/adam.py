@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fp8lightning.ops import adam_format as fmt
 from fp8lightning.ops.dispatch import runs_kernels
+from fp8lightning.ops.fp8 import decode
 
 _CACHE_SIZED_PIECE = 2**16
 
@@ -98,7 +99,7 @@ class _Blocks:
         return fmt.to_blocks(tensor.flatten(1)) if self.coded else tensor.reshape(-1, 1)
 
     def read(self, tensor: Tensor) -> Tensor:
-        return self.view(tensor.float())
+        return self.view(decode(tensor))
 
     def restore(self, blocks: Tensor) -> Tensor:
         if self.coded:
