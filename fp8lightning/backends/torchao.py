@@ -12,7 +12,7 @@ from fp8lightning.backends.base import Backend, multiply_padded
 from fp8lightning.backends.blocks import find_blocks
 from fp8lightning.backends.options import Options, check_choice
 from fp8lightning.layers.linear import FP8Linear, is_transposed
-from fp8lightning.layers.mirror import Mirror
+from fp8lightning.layers.mirror import Mirror, Scales
 from fp8lightning.layers.mixin import is_active
 from fp8lightning.ops.fp8 import E4M3, E5M2
 from fp8lightning.ops.site import Site
@@ -24,7 +24,8 @@ try:
     with warnings.catch_warnings(action="ignore"):
         from torchao.float8 import Float8GemmConfig, Float8LinearConfig, ScalingType
         from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
-        from torchao.float8.float8_scaling_utils import get_maybe_axiswise_dim, hp_tensor_to_float8_dynamic
+        from torchao.float8.float8_scaling_utils import get_maybe_axiswise_dim
+        from torchao.float8.float8_utils import tensor_to_scale
 finally:
     logging.disable(_disabled_before)
 
@@ -44,8 +45,12 @@ class TorchaoLinear:
             "weight": config.cast_config_weight,
             "gradient": config.cast_config_grad_output,
         }
-        dtypes = {role: cast.target_dtype for role, cast in self.casts.items()}
-        self.mirror = Mirror(name, dtypes, self._rounded)
+        dtypes = {
+            role: cast.target_dtype
+            for role, cast in self.casts.items()
+            if cast.scaling_type is not ScalingType.DISABLED
+        }
+        self.mirror = Mirror(name, dtypes, self._scales)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         settings = self.on_cpu if x.is_cpu else self.on_gpu
@@ -56,18 +61,13 @@ class TorchaoLinear:
         # Without a bias, a copy: torchao returns a view that no later layer could change in place.
         return output.clone() if bias is None else output + bias.to(output.dtype)
 
-    def _rounded(self, site: Site, values: Tensor) -> Tensor:
-        cast, (matmul_config, config) = self.casts[site.role], self.on_gpu
-        if cast.scaling_type is ScalingType.DISABLED:
-            return values
-        return hp_tensor_to_float8_dynamic(
-            values,
-            site.dtype,
-            matmul_config,
-            scaling_granularity=cast.scaling_granularity,
-            axiswise_dim=get_maybe_axiswise_dim(-1, cast.scaling_granularity),
-            round_scales_to_power_of_2=config.round_scales_to_power_of_2,
-        ).to_original_precision()
+    def _scales(self, site: Site, matrix: Tensor) -> Scales:
+        granularity, (_, config) = self.casts[site.role].scaling_granularity, self.on_gpu
+        dim = get_maybe_axiswise_dim(-1, granularity)
+        scale = tensor_to_scale(
+            matrix, site.dtype, False, None, granularity, dim, config.round_scales_to_power_of_2
+        )
+        return Scales(scale.view(-1, 1), (len(matrix) if dim is None else 1, matrix.shape[1]))
 
 
 def _multiply(settings: tuple[object, object], x: Tensor, weight: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fp8lightning.backends.base import Backend, multiply_padded
 from fp8lightning.backends.options import Options, check_choice
-from fp8lightning.backends.te_casts import dtypes_of, rounded
+from fp8lightning.backends.te_scales import dtypes_of, scales_of
 from fp8lightning.layers.linear import is_transposed
-from fp8lightning.layers.mirror import Mirror
+from fp8lightning.layers.mirror import Mirror, Scales
 from fp8lightning.ops.site import Site
 
 try:
@@ -51,7 +51,7 @@ class TransformerEngineLinear:
         self.recipe, self.transposed = recipe, transposed
         self._linear: nn.Module | None = None
         is_known = isinstance(recipe, tuple(_SCHEMES.values()))
-        self.mirror = Mirror(name, dtypes_of(recipe), self._rounded) if is_known else None
+        self.mirror = Mirror(name, dtypes_of(recipe), self._scales) if is_known else None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_linear": None}
@@ -76,8 +76,8 @@ class TransformerEngineLinear:
         with _fp8_context(self.recipe):
             return torch.func.functional_call(self._linear, {"weight": weight}, (x,))
 
-    def _rounded(self, site: Site, values: Tensor) -> Tensor:
-        return rounded(self.recipe, self._linear, site, values)
+    def _scales(self, site: Site, matrix: Tensor) -> Scales:
+        return scales_of(self.recipe, self._linear, site, matrix)
 
 
 def _fp8_context(recipe: Any) -> AbstractContextManager[object]:

@@ -1,58 +1,80 @@
 """Showing observers the casts that another library makes out of sight, by making them again."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fp8lightning.layers.matmuls import fresh
+from fp8lightning.ops.fp8 import decode, quantize
 from fp8lightning.ops.observers import is_observed, show
 from fp8lightning.ops.site import Site
 
-Rounding = Callable[[Site, Tensor], Tensor]  # a float32 matrix as it is after the library's cast
+
+class Scales(NamedTuple):
+    """What a library multiplies a matrix by before it casts it."""
+
+    grid: Tensor  # one for each block
+    block: tuple[int, int]  # its height and width
+
+
+Scaling = Callable[[Site, Tensor], Scales]
 
 
 class _MirroredSite(Site):
-    def __init__(self, name: str, role: str, dtype: torch.dtype, rounding: Rounding) -> None:
+    def __init__(self, name: str, role: str, dtype: torch.dtype, scaling: Scaling) -> None:
         super().__init__(name, role, dtype)
-        self.rounding = rounding
+        self.scaling = scaling
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _MirroredSite, (self.name, self.role, self.dtype, self.rounding)
+        return _MirroredSite, (self.name, self.role, self.dtype, self.scaling)
 
 
 class Mirror:
-    """For one layer. `dtypes` are those of its "input", "weight" and "gradient"."""
+    """`dtypes` are those of a layer's "input", "weight" and "gradient". One that is left out is wide."""
 
-    def __init__(self, name: str, dtypes: Mapping[str, torch.dtype], rounding: Rounding) -> None:
-        self.sites = {role: _MirroredSite(name, role, dtype, rounding) for role, dtype in dtypes.items()}
+    def __init__(self, name: str, dtypes: Mapping[str, torch.dtype], scaling: Scaling) -> None:
+        self.sites = {role: _MirroredSite(name, role, dtype, scaling) for role, dtype in dtypes.items()}
 
     def __call__(self, output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """The `output` of `x @ weight.T`, unchanged. Unobserved, this adds nothing to a compiled graph."""
         if not is_observed():
             return output
-        zero = _show(self.sites["input"].handle, x.detach())
-        zero = zero + _show(self.sites["weight"].handle, weight.detach())
-        return _ShowGradient.apply(output, zero, self.sites["gradient"].handle)
+        for role, matrix in (("input", x), ("weight", weight)):
+            if role in self.sites:
+                output = output + _show(self.sites[role].handle, matrix.detach())
+        return (
+            _ShowGradient.apply(output, self.sites["gradient"].handle) if "gradient" in self.sites else output
+        )
 
 
 class _ShowGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, zero: Tensor, handle: Tensor) -> Tensor:
+    def forward(ctx: Any, output: Tensor, handle: Tensor) -> Tensor:
         ctx.save_for_backward(handle)
-        return output + zero
+        return fresh(output.clone())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad + _show(ctx.saved_tensors[0], grad.detach()), None, None
+        return grad + _show(ctx.saved_tensors[0], grad.detach()), None
 
 
 @torch.library.custom_op("fp8lightning::show", mutates_args=())
 def _show(handle: Tensor, matrix: Tensor) -> Tensor:
     """Returns a zero, which the caller adds to a result so that the compiler keeps the call."""
-    site, values = Site.of(handle), matrix.float()
+    site, (height, width) = Site.of(handle), matrix.shape
     assert isinstance(site, _MirroredSite)
-    show(site, values, site.rounding(site, values))
+    grid, block = site.scaling(site, matrix)
+    down, across = (
+        torch.arange(n, device=matrix.device) // k for n, k in zip(matrix.shape, block, strict=True)
+    )
+
+    def piece(rows: slice) -> tuple[Tensor, Tensor]:
+        values, scale = matrix[rows].float(), grid[down[rows]][:, across]
+        return values, decode(quantize(values, scale, site.dtype)) / scale
+
+    show(site, (height, width), piece)
     return matrix.new_zeros(())
 
 

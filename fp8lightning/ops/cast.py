@@ -9,7 +9,7 @@ from fp8lightning.ops.dispatch import runs_kernels
 from fp8lightning.ops.fp8 import Cast, empty_codes, pad_matrix, quantize, scale_for
 from fp8lightning.ops.observers import is_observed, show
 from fp8lightning.ops.site import Site
-from fp8lightning.ops.values import VALUES, shape_of
+from fp8lightning.ops.values import VALUES, inputs_for_rows, shape_of
 
 
 def cast(
@@ -67,9 +67,12 @@ def evaluate(op: str, *inputs: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _show_observers(site: Site, op: str, inputs: Sequence[Tensor], result: Cast) -> None:
+    def piece(rows: slice) -> tuple[Tensor, Tensor]:
+        values = VALUES[op](*inputs_for_rows(op, inputs, rows)).detach()
+        return values, result.dequantized(rows)[:, : values.shape[1]]
+
     if is_observed():
-        values = VALUES[op](*inputs).detach()
-        show(site, values, result.dequantized()[: values.shape[0], : values.shape[1]])
+        show(site, shape_of(op, inputs), piece)
 
 
 @torch.library.custom_op("fp8lightning::cast", mutates_args=())

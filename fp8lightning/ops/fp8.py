@@ -29,11 +29,11 @@ class Cast(NamedTuple):
     def transposed(self) -> "Cast":
         return Cast(self.columns, self.rows, self.scale)
 
-    def dequantized(self) -> Tensor:
-        """The padded matrix in float32."""
+    def dequantized(self, rows: slice = slice(None)) -> Tensor:
+        """Those rows of the padded matrix, in float32."""
         codes = self.rows if self.columns is None else self.columns.t()
         assert codes is not None
-        return decode(codes) * self.scale
+        return decode(codes[rows]) * self.scale
 
 
 def decode(codes: Tensor) -> Tensor:

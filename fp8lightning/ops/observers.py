@@ -8,12 +8,13 @@ from torch import Tensor
 from fp8lightning.ops.site import Site
 
 Observer = Callable[[Site, Tensor, Tensor], None]
+_PIECE = 2**23  # entries
 _observers: list[Observer] = []
 
 
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Call `observer(site, values, values_after_the_cast)` at every cast, in float32."""
+    """Call `observer(site, values, values_after_the_cast)` at every cast, in float32 pieces."""
     _observers.append(observer)
     try:
         yield
@@ -25,6 +26,13 @@ def is_observed() -> bool:
     return len(_observers) > 0
 
 
-def show(site: Site, values: Tensor, after: Tensor) -> None:
-    for observer in _observers:
-        observer(site, values, after)
+def show(site: Site, shape: tuple[int, int], piece: Callable[[slice], tuple[Tensor, Tensor]]) -> None:
+    """`piece(rows)` gives some rows of a matrix of `shape`, before and after its cast.
+
+    Whole float32 copies could exhaust the memory of a run that fits until it is first watched.
+    """
+    height, count = shape[0], max(1, _PIECE // shape[1])
+    for first in range(0, height if _observers else 0, count):
+        values, after = piece(slice(first, min(first + count, height)))
+        for observer in _observers:
+            observer(site, values, after)

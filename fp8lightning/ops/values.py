@@ -1,6 +1,7 @@
 """The matrices that a cast kernel computes on the fly, so that they never reach memory in 16 bits."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -47,3 +48,16 @@ def shape_of(op: str, inputs: Sequence[Tensor]) -> tuple[int, int]:
     if op == "plain":
         height = sum(part.shape[0] for part in inputs)
     return height, width // 2 if op == "swiglu" else width
+
+
+def inputs_for_rows(op: str, inputs: Sequence[Tensor], rows: slice) -> list[Tensor]:
+    """The inputs from which `op` computes only those rows."""
+    if op == "plain":
+        firsts = accumulate((len(part) for part in inputs), initial=0)
+        return [
+            part[max(0, rows.start - first) : max(0, rows.stop - first)]
+            for part, first in zip(inputs, firsts, strict=False)
+        ]
+    if op == "norm":
+        return [inputs[0][rows], inputs[1][rows], inputs[2]]
+    return [each[rows] for each in inputs]

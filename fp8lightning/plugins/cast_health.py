@@ -13,7 +13,6 @@ from fp8lightning.ops.site import Site
 ROLES = ("input", "weight", "gradient")
 MEASURES = {"snr_db": "signal to noise (dB)", "underflow": "share lost to underflow", "amax": "amax"}
 MAX_SNR_DB = 100.0  # stands for a cast that lost nothing
-_PIECE = 2**24
 
 Sums = dict[tuple[str, str], list[float]]
 
@@ -34,16 +33,12 @@ class CastRecorder:
 
     @torch.no_grad()
     def __call__(self, site: Site, values: Tensor, after: Tensor) -> None:
-        rows = max(1, _PIECE // values.shape[1])
-        for before, cast in zip(values.split(rows), after.split(rows), strict=True):
-            amax = torch.linalg.vector_norm(before, math.inf)
-            unit = amax.clamp(min=1e-37)  # keeps the squares in range
-            signal, noise = (
-                (x / unit).square_().sum().double() * unit * unit for x in (before, cast - before)
-            )
-            live = before.count_nonzero()
-            piece = torch.stack([amax, live, live - cast.count_nonzero(), signal, noise])
-            self._pieces.setdefault((site.name, site.role), []).append(piece)
+        amax = torch.linalg.vector_norm(values, math.inf)
+        unit = amax.clamp(min=1e-37)  # keeps the squares in range
+        signal, noise = ((x / unit).square_().sum().double() * unit * unit for x in (values, after - values))
+        live = values.count_nonzero()
+        piece = torch.stack([amax, live, live - after.count_nonzero(), signal, noise])
+        self._pieces.setdefault((site.name, site.role), []).append(piece)
 
     def sums(self) -> Sums:
         return {key: _combine(torch.stack(pieces)) for key, pieces in self._pieces.items()}

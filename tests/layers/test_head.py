@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from fp8lightning import convert
 from fp8lightning.ops.fp8 import E4M3, E5M2
 from fp8lightning.ops.observers import observing
-from tests.models import VOCAB, causal_lm, error, padded_batch
+from tests.models import VOCAB, causal_lm, error, gradients, padded_batch
 
 
 def token_model(head):
@@ -59,3 +59,13 @@ def test_the_softmax_gradient_keeps_its_range_under_e4m3(family):
         model(**padded_batch()).loss.backward()
     assert dtypes["lm_head", "gradient"] == E5M2
     assert dtypes["model.layers.0.mlp.down_proj", "gradient"] == E4M3
+
+
+def test_it_compiles_as_one_graph_under_autocast():
+    eager, ids = token_model(nn.Linear(64, VOCAB)), torch.randint(VOCAB, (20,))
+    convert(eager, keep_ends=False)
+    model = copy.deepcopy(eager)
+    for each in (eager, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        with torch.autocast("cpu", torch.bfloat16):
+            F.cross_entropy(each(ids), ids).backward()
+    assert error(gradients(model), gradients(eager)) < 1e-3

@@ -12,13 +12,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
-from fp8lightning import FP8FSDPStrategy, FP8Monitor, FP8Precision
+from fp8lightning import FP8FSDPStrategy, FP8Monitor, FP8Precision, convert
+from fp8lightning.ops import observers
 from fp8lightning.ops.fp8 import E4M3
-from fp8lightning.ops.observers import is_observed
+from fp8lightning.ops.observers import is_observed, observing
 from fp8lightning.ops.site import Site
 from fp8lightning.plugins import cast_health, throughput
 from tests.app.program import wandb_records
 from tests.distributed.ranks import on_ranks
+from tests.models import causal_lm, padded_batch
 
 ODD_NAME = r"$\oops{$"  # not valid as matplotlib's maths
 
@@ -130,6 +132,26 @@ def test_torchao_gets_layer_statistics_too(tmp_path):
     assert monitor.layers[0][:4] == ("layers.0", "input", 448, pytest.approx(lost))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"backend": "torchao"}, {"backend": "torchao", "scaling": "rowwise"}]
+)
+def test_large_matrices_are_watched_in_pieces_with_the_same_result(monkeypatch, options):
+    model, batch, results = causal_lm(num_hidden_layers=1), padded_batch(), []
+    convert(model, keep_ends=False, **options)
+    for most in (10**6, 700):
+        monkeypatch.setattr(observers, "_PIECE", most)
+        sizes = []
+        with (
+            observing(recorder := cast_health.CastRecorder()),
+            observing(lambda _, x, y, to=sizes: to.append(x.numel())),
+        ):
+            model(**batch).loss.backward()
+        results.append(cast_health.summarize([recorder.sums()]))
+    assert max(sizes) <= 700 and len(results[0]) >= 15
+    for whole, pieced in zip(*results, strict=True):
+        assert pieced[:2] == whole[:2] and pieced[2:] == pytest.approx(whole[2:], rel=1e-5)
+
+
 def test_casts_are_watched_in_one_micro_batch_of_a_due_step_only():
     class Watching(Net):
         def training_step(self, batch, batch_idx):
@@ -198,10 +220,10 @@ def test_ranks_with_different_batches_report_the_same_totals():
 
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
-def test_statistics_do_not_depend_on_magnitude_or_pieces(monkeypatch, size):
-    monkeypatch.setattr(cast_health, "_PIECE", 100)
+def test_statistics_do_not_depend_on_magnitude_or_pieces(size):
     recorder, values = cast_health.CastRecorder(), torch.randn(50, 32) * size
-    recorder(Site("a", "input", E4M3), values, values * 1.1)
+    for piece in values.split(3):
+        recorder(Site("a", "input", E4M3), piece, piece * 1.1)
     recorder(Site("b", "input", E4M3), values * 0, values * 0)
     a, b = cast_health.summarize([recorder.sums()])
     assert a[2:] == pytest.approx((values.abs().max().item(), 0, 20), rel=1e-4, abs=0)
