@@ -3,6 +3,8 @@ import sys
 
 # Two test workers share two cores; subprocesses inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# In torch 2.11, the pool of compile workers can hold up the exit for five minutes.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import pytest
 import torch
