@@ -33,6 +33,8 @@ _SCHEMES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
 
 
 class TorchaoLinear:
+    mirror: Mirror | None = None  # a model that 0.1.0 pickled has none
+
     def __init__(self, name: str, config: Float8LinearConfig, transposed: bool) -> None:
         self.transposed = transposed
         # torchao's own layer turns a config into what its matmul takes. A CPU can only emulate.
@@ -57,7 +59,8 @@ class TorchaoLinear:
         weight = weight.t() if self.transposed else weight
         x = x.to(dtype)
         output = multiply_padded(partial(_multiply, settings), x, weight, 1 if x.is_cpu else 16)
-        output = self.mirror(output, x, weight)
+        if self.mirror:
+            output = self.mirror(output, x, weight)
         # Without a bias, a copy: torchao returns a view that no later layer could change in place.
         return output.clone() if bias is None else output + bias.to(output.dtype)
 

@@ -47,11 +47,13 @@ class TransformerEngineLinear:
     That module is no part of the model, so ties, frozen weights and state_dict keys stay as they are.
     """
 
+    mirror: Mirror | None = None
+
     def __init__(self, name: str, recipe: Any, transposed: bool) -> None:
         self.recipe, self.transposed = recipe, transposed
         self._linear: nn.Module | None = None
-        is_known = isinstance(recipe, tuple(_SCHEMES.values()))
-        self.mirror = Mirror(name, dtypes_of(recipe), self._scales) if is_known else None
+        if isinstance(recipe, tuple(_SCHEMES.values())):
+            self.mirror = Mirror(name, dtypes_of(recipe), self._scales)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_linear": None}

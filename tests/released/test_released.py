@@ -13,7 +13,7 @@ from fp8lightning import FP8Precision
 from fp8lightning.ops.adam import read_moments
 from fp8lightning.ops.adam_format import join_weight
 from tests.app import program
-from tests.models import Task, loader, mlp, regression_batches, trainer
+from tests.models import Task, error, loader, mlp, regression_batches, trainer
 
 
 @pytest.mark.parametrize("name", ["v1/whole.ckpt", "v1/sharded.ckpt"])
@@ -42,3 +42,13 @@ def test_a_released_run_trains_on_and_its_token_cache_is_still_the_same_bytes(tm
     (cache,) = Path("cache").glob("tokens-v1-*/")
     now, released = ({f.name: f.read_bytes() for f in folder.iterdir()} for folder in (cache, Path("tokens")))
     assert now == released
+
+
+def test_converted_models_that_a_release_pickled_still_train():
+    ids = torch.arange(9)
+    for model in torch.load(Path(__file__).parent / "v1/pickled_models.pt", weights_only=False):
+        embedding, layer = model  # native, then torchao
+        output = model(ids)
+        output.sum().backward()
+        assert 0 < error(output, embedding(ids) @ layer.weight.t() + layer.bias) < 0.1
+        assert error(layer.weight.grad, embedding.weight.sum(0).expand(16, 16)) < 0.15
