@@ -37,17 +37,13 @@ def select(
     roles = {layer: _role(names[layer], by_name) for layer in layers}
     excluded = _excluded(exclude, {layer: names[layer] for layer in layers})
     inputs, outputs = _ends(list(names), [layer for layer in layers if not roles[layer]])
-    ends = dict.fromkeys(inputs, "input layer (keep_ends)") | dict.fromkeys(
-        outputs, "output layer (keep_ends)"
-    )
+    ends = {}
+    if keep_ends:
+        ends = dict.fromkeys(inputs, "input layer (keep_ends)")
+        ends |= dict.fromkeys(outputs, "output layer (keep_ends)")
     chosen, wide = {}, {}
     for layer in layers:
-        if (
-            reason := _obstacle(layer)
-            or roles[layer]
-            or excluded.get(layer)
-            or (keep_ends and ends.get(layer))
-        ):
+        if reason := _obstacle(layer) or roles[layer] or excluded.get(layer) or ends.get(layer):
             wide[names[layer][0]] = reason
         else:
             chosen[names[layer][0]] = layer
