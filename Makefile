@@ -1,7 +1,5 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
-# The release that CI tests. Any from 2.11 works: make test TORCH=torch==2.11.0
-TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
 .PHONY: train test lint
@@ -17,9 +15,9 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml .python-version
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
 # Source only, off the import path: the tests check our calls against it.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/te-source transformer-engine==2.22.0
 	touch $@

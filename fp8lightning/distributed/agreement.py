@@ -26,7 +26,9 @@ class Task(IntEnum):
 @lru_cache(maxsize=1)
 def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.ProcessGroup:
     """One for all the runs of a process: torch never frees a group."""
-    return dist.new_group(backend="gloo", timeout=timeout)
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)  # every rank is a member
+    return group
 
 
 class Agreement:

@@ -22,14 +22,12 @@ _MANTISSA_BITS = 23  # of fp32, whose exponent field is that byte
 
 
 def all_gather(output: Tensor, part: Tensor, group: dist.ProcessGroup) -> None:
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after 2.11
-    gather(output.view(-1), part.view(-1), group=group)
+    dist.all_gather_into_tensor(output.view(-1), part.view(-1), group=group)
 
 
 def _reduce_scatter(packed: Tensor, group: dist.ProcessGroup) -> Tensor:
-    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     total = packed.new_empty(packed.shape[1])
-    scatter(total, packed.view(-1), group=group)
+    dist.reduce_scatter_tensor(total, packed.view(-1), group=group)
     return total
 
 

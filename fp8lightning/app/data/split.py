@@ -135,7 +135,7 @@ def _hold_out(corpus: Corpus, wanted: int) -> tuple[np.ndarray, np.ndarray]:
 def _in_random_order(corpus: Corpus) -> Iterator[np.void]:
     for first, part in _parts(corpus):
         for index in shuffled(first + np.arange(len(part)), len(corpus.passages), [0]):
-            yield corpus.passages[index]
+            yield corpus.passages[int(index)]
 
 
 def _parts(corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
