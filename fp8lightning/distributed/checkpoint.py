@@ -32,11 +32,11 @@ PathLike = str | os.PathLike[str]
 
 
 def save_file(checkpoint: Checkpoint, path: PathLike) -> None:
-    with atomic.replacing(Path(path)) as draft, draft.open("wb") as file:
-        try:
+    try:
+        with atomic.replacing(Path(path)) as draft, draft.open("wb") as file:
             torch.save({**checkpoint, FORMAT_KEY: FORMAT_VERSION}, file)
-        except RuntimeError as error:  # how torch reports a failed write
-            raise _not_saved(path, error.__context__ or error) from error
+    except (OSError, RuntimeError) as error:
+        raise _not_saved(path, error) from error
 
 
 def save_sharded(checkpoint: Checkpoint, path: PathLike) -> None:
@@ -67,8 +67,7 @@ def save_sharded(checkpoint: Checkpoint, path: PathLike) -> None:
         if dist.get_rank() == 0:
             atomic.delete(draft)
         causes = [cause for cause, _ in getattr(error, "failures", {}).values()]
-        cause = causes[0] if causes else error
-        raise _not_saved(path, cause.__context__ or cause) from error
+        raise _not_saved(path, causes[0] if causes else error) from error
 
 
 def load_whole(path: PathLike, weights_only: bool | None = True, *, model_only: bool = False) -> Checkpoint:
@@ -149,7 +148,10 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value, dict) and _REFERENCE in value
 
 
-def _not_saved(path: PathLike, cause: BaseException) -> OSError:
+def _not_saved(path: PathLike, error: BaseException) -> OSError:
+    # A write can fail while torch writes, while it closes its archive, or as the file is flushed. Torch may
+    # report the first two as a RuntimeError, raised while it handles the system's error.
+    cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
     return OSError(f"Could not save {path}: {cause}. Earlier checkpoints are untouched.")
 
 
