@@ -5,7 +5,8 @@ runs once beside its definition before it touches a user's tensor.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,7 @@ Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 _KERNEL_DEVICES = {"cuda"}
 _checked: set[Hashable] = set()
+_on_launch: Callable[[str, int], None] | None = None
 
 
 class KernelMismatchError(RuntimeError):
@@ -27,7 +29,30 @@ def runs_kernels(tensor: Tensor) -> bool:
 
     torch.compile gets the definitions, which it fuses with their neighbours.
     """
-    return not torch.compiler.is_compiling() and tensor.device.type in _KERNEL_DEVICES
+    return not torch.compiler.is_compiling() and (tensor.device.type in _KERNEL_DEVICES or is_dry_run())
+
+
+@contextmanager
+def dry_run(on_launch: Callable[[str, int], None]) -> Iterator[None]:
+    """Ops take their GPU path on any tensor, but each launch only calls `on_launch(name, bytes_moved)`."""
+    global _on_launch
+    before, _on_launch = _on_launch, on_launch
+    try:
+        yield
+    finally:
+        _on_launch = before
+
+
+def is_dry_run() -> bool:
+    return _on_launch is not None
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, moves_data: bool = True, **options: Any) -> Any:
+    """Launch a Triton kernel. `moves_data` is false for one that usually returns without reading `args`."""
+    if _on_launch is None:
+        return kernel[grid](*args, **options)
+    moved = sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) if moves_data else 0
+    return _on_launch(kernel.__name__, moved)
 
 
 def op(kernel_module: str) -> Callable[[Definition], Definition]:
@@ -70,7 +95,7 @@ def check_once(variant: Hashable, check: Callable[[], None]) -> None:
 
     `variant` names all that selects a compiled binary: the op, dtypes, flags and alignment.
     """
-    if variant in _checked:
+    if variant in _checked or is_dry_run():
         return
     try:
         with torch.no_grad(), torch.autocast("cuda", enabled=False):

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8lightning.ops.dispatch import is_dry_run
 from fp8lightning.ops.fp8 import Cast, decode
 
 
@@ -20,7 +21,7 @@ def scaled_matmul(
     height, width = shape
     if bias is not None:
         bias = F.pad(bias, (0, b.rows.shape[0] - bias.shape[0]))  # a copy, and so aligned as cuBLASLt wants
-    if a.rows.is_cuda:
+    if a.rows.is_cuda or is_dry_run():
         free_bias = None
         if bias is not None and dtype != torch.float32:  # cuBLASLt adds it only to a 16-bit output
             free_bias, bias = bias.to(dtype), None

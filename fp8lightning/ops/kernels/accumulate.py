@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8lightning.ops.dispatch import launch
 from fp8lightning.ops.kernels.common import Sample, dtypes_of, sample_like
 
 _BLOCK = 2048
@@ -25,7 +26,15 @@ def _is_regular(tensor: Tensor) -> bool:
 def add_into(total: Tensor, part: Tensor) -> Tensor:
     if total.numel() < _BLOCK or not (_is_regular(total) and _is_regular(part)):
         return total.add_(part)
-    _add_into[(triton.cdiv(total.numel(), _BLOCK),)](total, part, total.numel() // 16, _BLOCK, num_warps=8)
+    launch(
+        _add_into,
+        (triton.cdiv(total.numel(), _BLOCK),),
+        total,
+        part,
+        total.numel() // 16,
+        _BLOCK,
+        num_warps=8,
+    )
     return total
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8lightning.ops import adam_format as fmt
+from fp8lightning.ops.dispatch import launch
 
 if TYPE_CHECKING:
     from fp8lightning.ops.adam import AdamSettings
@@ -226,4 +227,4 @@ def adam_kernel(
     if binary := _binaries.get(key):
         binary[grid](*arguments)
     else:
-        _binaries[key] = _adam[grid](*arguments, num_warps=warps, enable_fp_fusion=True)
+        _binaries[key] = launch(_adam, grid, *arguments, num_warps=warps, enable_fp_fusion=True)

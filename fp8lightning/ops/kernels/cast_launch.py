@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8lightning.ops.dispatch import check_once
+from fp8lightning.ops.dispatch import check_once, launch
 from fp8lightning.ops.fp8 import E4M3, LIMIT_BITS, Cast, empty_codes, pad_matrix, quantize, scale_for
 from fp8lightning.ops.kernels.cast import cast_kernel
 from fp8lightning.ops.kernels.common import dense, dtypes_of, resident_programs, sample_like
@@ -91,12 +91,13 @@ def _launch(
     amax = first.new_zeros((), dtype=torch.int32) if site else None
     for mode in modes:
         programs = min(tiles, resident_programs(first.device)) if mode == "verify" else tiles
-        cast_kernel[(programs,)](
+        launch(
+            cast_kernel, (programs,),
             a, b, c, out, out_t, *((hidden.columns, hidden.scale) if hidden else (None, None)),
             scale, amax, site.history(first.device) if site else None,
             height, width, tiles, across, len(first), len(first) + (0 if b is None else len(b)),
             op, mode, LIMIT_BITS[site.dtype] if site else 0, site is not None and site.exact,
-            width % 16 == 0, tile_height, tile_width, num_warps=4,
+            width % 16 == 0, tile_height, tile_width, num_warps=4, moves_data=mode != "verify",
         )  # fmt: skip
 
 

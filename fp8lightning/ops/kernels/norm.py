@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8lightning.ops.dispatch import launch
 from fp8lightning.ops.kernels.common import Sample, dense, dtypes_of, resident_programs, sample_like
 
 
@@ -55,7 +56,17 @@ def add_and_rstd(x: Tensor, delta: Tensor | None, eps: float) -> tuple[Tensor, T
     x, delta = dense(x), None if delta is None else dense(delta)
     total = x if delta is None else torch.empty_like(x)
     rstd, tiling = x.new_empty(len(x), dtype=torch.float32), _tiling(x.shape[1])
-    _add_and_rstd[(triton.cdiv(len(x), tiling["BM"]),)](x, delta, total, rstd, len(x), float(eps), **tiling)
+    launch(
+        _add_and_rstd,
+        (triton.cdiv(len(x), tiling["BM"]),),
+        x,
+        delta,
+        total,
+        rstd,
+        len(x),
+        float(eps),
+        **tiling,
+    )
     return total, rstd
 
 
@@ -75,8 +86,18 @@ def norm_backward(
     programs = min(triton.cdiv(len(x), tiling["BM"]), resident_programs(x.device))
     x_grad, gain_grads = torch.empty_like(x), x.new_empty((programs, x.shape[1]), dtype=torch.float32)
     skip_grad = None if skip_grad is None else dense(skip_grad)
-    _norm_backward[(programs,)](
-        dense(grad), x, dense(rstd), dense(gain), skip_grad, x_grad, gain_grads, len(x), **tiling
+    launch(
+        _norm_backward,
+        (programs,),
+        dense(grad),
+        x,
+        dense(rstd),
+        dense(gain),
+        skip_grad,
+        x_grad,
+        gain_grads,
+        len(x),
+        **tiling,
     )
     return x_grad, gain_grads.sum(0)
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8lightning.ops.dispatch import launch
 from fp8lightning.ops.kernels.common import Sample, dense, dtypes_of, sample_like
 
 _STRIDES = ["x_batch", "x_token", "x_head", "out_batch", "out_token", "out_head", "angle_batch"]
@@ -55,7 +56,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> 
     batch, length, heads, size = x.shape
     tile_width = triton.next_power_of_2(size // 2)
     tile_heads = max(1, 512 // tile_width)
-    _rotate[(batch * length, triton.cdiv(heads, tile_heads))](
+    launch(
+        _rotate, (batch * length, triton.cdiv(heads, tile_heads)),
         x, dense(cos), dense(sin), out, length, heads,
         *(stride // size for stride in (*x.stride()[:3], *out.stride()[:3])), length if len(cos) > 1 else 0,
         backward, size, tile_heads, tile_width, num_warps=2,

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fp8lightning.ops.dispatch import launch
 from fp8lightning.ops.kernels.common import Sample, dense, sample_like
 
 
@@ -24,7 +25,15 @@ def _log_sum_exp(logits, out, N: tl.constexpr, BN: tl.constexpr):
 def log_sum_exp(logits: Tensor) -> Tensor:
     height, width = logits.shape
     out = logits.new_empty(height, dtype=torch.float32)
-    _log_sum_exp[(height,)](dense(logits), out, width, min(4096, triton.next_power_of_2(width)), num_warps=4)
+    launch(
+        _log_sum_exp,
+        (height,),
+        dense(logits),
+        out,
+        width,
+        min(4096, triton.next_power_of_2(width)),
+        num_warps=4,
+    )
     return out
 
 
