@@ -27,7 +27,7 @@ from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import read_settings
 
 # Modules of this package with a `main(arguments)`.
-COMMANDS = ("check", "compare", "export")
+COMMANDS = ("check", "compare", "export", "plan")
 
 _USAGE = """\
 Train a causal language model in FP8. `python -m fp8lightning` and `fp8lightning` are the same program.
@@ -38,6 +38,7 @@ Train a causal language model in FP8. `python -m fp8lightning` and `fp8lightning
   train.py -m precision=bf16,fp8 optimizer.lr=3e-4,1e-3       sweep
   train.py --recipes FOLDER recipe=mine                       use a recipe of your own
   train.py --cfg job recipe=lora                              list every setting, to change as key=value
+  train.py plan recipe=llama_1b trainer.devices=8             see whether it fits, and how fast, with no GPU
   train.py check model=NAME data.path=corpus/                 rank the layers by their FP8 error
   train.py compare FOLDER...                                  compare finished runs
   train.py export RUN FOLDER                                  export a run's latest checkpoint

@@ -37,6 +37,10 @@ class Gradients:
         """After a backward pass."""
         self._side.join()
 
+    def sums(self) -> list[Tensor]:
+        """The running sums as they are stored: on the host, under offload."""
+        return [total.values for total in self.totals.values()]
+
     def flush(self) -> None:
         """Before an optimizer step: finish any reduction that was put off."""
 

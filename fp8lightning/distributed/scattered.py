@@ -62,6 +62,9 @@ class ScatteredGradients(Gradients):
         self._agreement.settle()
         super().end()
 
+    def sums(self) -> list[Tensor]:
+        return [*super().sums(), *(total.values for total in self._whole_totals.values())]
+
     def flush(self) -> None:
         if not self._sync:
             self.reclaim()

@@ -60,6 +60,10 @@ class FP8Strategy(DDPStrategy):
         """Call it on all ranks. Rank 0 gets the module's whole weights on its CPU, and the others `{}`."""
         return states.whole_weights(self.module.state_dict(keep_vars=True), self.is_global_zero)
 
+    def gradient_sums(self) -> list[Tensor]:
+        """This rank's sums over the step's micro-batches so far, other than those that `.grad` holds."""
+        return [] if self._gradients is None else self._gradients.sums()
+
     # Set-up
 
     @override
