@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import runpy
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -28,8 +30,25 @@ mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
 needs_glibc = pytest.mark.skipif(mallinfo2 is None, reason="reads the heap's size from glibc 2.33 or later")
 
 
+def wait_for_gloo():
+    """A gloo thread wakes the caller of a collective first, and drops that collective's buffers after.
+
+    On a busy machine it can still hold them long after the caller has moved on.
+    """
+    while True:
+        time.sleep(0.01)  # it needs the GIL to drop a tensor
+        states = []
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended
+                name, _, rest = (thread / "stat").read_text().rpartition(") ")
+                states += [rest[0]] if "gloo_runloop" in name else []
+        if "R" not in states:
+            return
+
+
 def heap_bytes():
     """All that the process has allocated and not freed, whether or not Python can see it."""
+    wait_for_gloo()
     gc.collect()
     mallinfo2.restype = _HeapCounters
     counters = mallinfo2().counters
