@@ -1,4 +1,8 @@
-"""Running a function on real ranks, forked from a server that has done the slow imports once."""
+"""Running a function on real ranks.
+
+CPU ranks are forked from a server that has done the slow imports once. Those imports initialise CUDA where
+they find it, and CUDA does not survive a fork. So the server sees no GPU, and GPU ranks are new interpreters.
+"""
 
 import logging
 import multiprocessing
@@ -8,9 +12,11 @@ import tempfile
 import traceback
 import warnings
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -33,15 +39,21 @@ class RankFailedError(AssertionError):
 def server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("CUDA_VISIBLE_DEVICES", "")
+        forkserver.ensure_running()
     return context
 
 
-def on_ranks(ranks, function, *args, backend="gloo", **kwargs):
+def on_ranks(ranks, function, *args, backend="gloo", spawn=False, **kwargs):
     """Each rank's result of a module-level function. If a rank fails, the others are killed."""
+    context = multiprocessing.get_context("spawn") if spawn or backend == "nccl" else server()
+    # The server has the environment of the test that started it, and a token cache belongs to one test.
+    cache = {name: os.environ[name] for name in ["XDG_CACHE_HOME"] if name in os.environ}
     with tempfile.TemporaryDirectory() as folder:
         job = pickle.dumps((function, args, kwargs))
         processes = [
-            server().Process(target=_run_rank, args=(rank, ranks, backend, Path(folder), job))
+            context.Process(target=_run_rank, args=(rank, ranks, backend, Path(folder), job, cache))
             for rank in range(ranks)
         ]
         try:
@@ -62,13 +74,18 @@ def on_ranks(ranks, function, *args, backend="gloo", **kwargs):
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(ranks)]
 
 
-def _run_rank(rank, ranks, backend, folder, job):
+def _run_rank(rank, ranks, backend, folder, job, cache):
+    os.environ.update(cache)
     os.environ.update(LOCAL_RANK=str(rank))  # tells Lightning that the processes exist
     os.chdir(folder)
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=category, module="fp8lightning")
     try:
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
         store = dist.FileStore(str(folder / "store"), ranks)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=5)
