@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from lightning.pytorch import Callback
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8lightning.app.errors import UserError
 from fp8lightning.app.run_folder import RunFolder
@@ -27,6 +28,7 @@ from tests.app.program import (
     write_pairs,
     write_text,
 )
+from tests.distributed.ranks import RankFailedError, on_ranks
 
 DROPOUT = "+model.config.attention_dropout=0.1"
 
@@ -111,6 +113,61 @@ def test_sigterm_saves_the_step_that_it_arrives_in():
         run("run", write_text(), "data.micro_batch_size=2", callbacks=[Terminate()])
     assert [path.name for path in RunFolder("run").saved_checkpoints()] == ["step-00000002.ckpt"]
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+class TerminateRankOne(TorchDispatchMode, Callback):
+    """Sends SIGTERM to one rank in the second step, and records the collectives between micro-batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            self.collectives.append(str(function))
+        return function(*args, **kwargs or {})
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            if trainer.global_rank == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            self.__enter__()
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == 3:
+            self.__exit__(None, None, None)
+
+
+def terminated_on_one_rank(folder):
+    os.chdir(folder)
+    callback = TerminateRankOne()
+    with pytest.raises(SystemExit, match="143"):
+        options = ["data.path=corpus.txt", "trainer.devices=2", "data.micro_batch_size=1"]
+        run("run", *options, callbacks=[callback])
+    return callback.collectives
+
+
+def test_sigterm_on_one_rank_stops_all_with_no_collective_between_micro_batches(tmp_path):
+    write_text()
+    # Lightning would broadcast a flag there, and wait for the GPU to read it.
+    assert on_ranks(2, terminated_on_one_rank, tmp_path) == [[], []]
+    assert [path.name for path in RunFolder("run").saved_checkpoints()] == ["step-00000002.ckpt"]
+
+
+def terminated_before_the_first_step(folder):
+    class Terminate(Callback):
+        def on_sanity_check_start(self, trainer, module):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    os.chdir(folder)
+    run("run", "data.path=corpus.txt", "+trainer.num_sanity_val_steps=1", callbacks=[Terminate()])
+
+
+def test_sigterm_before_the_first_step_ends_the_rank_at_once(tmp_path):
+    write_text()
+    # Lightning's handler would train on, and then exit with the status of a finished run.
+    with pytest.raises(RankFailedError, match=rf"exit codes \[{-signal.SIGTERM}\]"):
+        on_ranks(1, terminated_before_the_first_step, tmp_path)
 
 
 def test_a_run_moves_from_one_rank_to_two_sharded_ones_and_back():
