@@ -5,7 +5,6 @@ checkpoint in `checkpoint.pt`, where each of those tensors is replaced by a refe
 """
 
 import copy
-import os
 import warnings
 import zipfile
 from collections.abc import Callable, Hashable
@@ -27,8 +26,8 @@ from fp8lightning.optim.shards import local
 FORMAT_KEY, FORMAT_VERSION = "fp8lightning_format_version", 1
 _REST, _REFERENCE = "checkpoint.pt", "fp8lightning_sharded_tensor"
 
-Checkpoint = dict[str, Any]
-PathLike = str | os.PathLike[str]
+type Checkpoint = dict[str, Any]
+type PathLike = str | Path
 
 
 def save_file(checkpoint: Checkpoint, path: PathLike) -> None:

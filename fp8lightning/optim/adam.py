@@ -21,7 +21,8 @@ class FP8Adam(torch.optim.Adam):
     """`torch.optim.Adam` with both moments in about 2.1 bytes a parameter, and the same arguments.
 
     A bf16 or fp16 weight gets 8 more bits here, so it needs no fp32 copy. With `offload`, the state lives
-    on the host. Three optional attributes are read in each step, after the closure has run:
+    on the host. `foreach`, `capturable` and `fused` choose among torch's implementations, so they do not
+    change the step. Three optional attributes are read in each step, after the closure has run:
 
     - `grad_scale`: a scalar tensor by which the gradients are divided.
     - `found_inf`: a scalar tensor; if it is not zero, weights, state and step counts stay as they are.
@@ -32,10 +33,41 @@ class FP8Adam(torch.optim.Adam):
     offload = False
     gradients: Mapping[Tensor, Tensor] | None = None
 
-    def __init__(self, params: ParamsT, *args: Any, offload: bool = False, **kwargs: Any) -> None:
-        if kwargs.get("differentiable"):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        offload: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if differentiable:
             raise ValueError("FP8 state cannot be differentiated: use torch.optim.Adam or AdamW for that.")
-        super().__init__(params, *args, **kwargs)
+        # Not `super()`: in FP8AdamW that is torch's AdamW, which takes no decoupled_weight_decay.
+        torch.optim.Adam.__init__(
+            self,
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
         self.offload = offload
         self._adopt_state({})
 
@@ -151,6 +183,38 @@ class FP8Adam(torch.optim.Adam):
 
 class FP8AdamW(FP8Adam, torch.optim.AdamW):
     """`torch.optim.AdamW` on FP8 state. See `FP8Adam`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        offload: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            offload=offload,
+            decoupled_weight_decay=True,
+        )
 
 
 def _local_gradient(grad: Tensor, param: Tensor) -> Tensor:

@@ -1,18 +1,16 @@
 """Lightning's checkpoint files, saved atomically."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import fsspec
-from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins import TorchCheckpointIO
-from typing_extensions import override
 
 from fp8lightning.distributed import atomic
-from fp8lightning.distributed.checkpoint import FORMAT_KEY, FORMAT_VERSION, save_file
+from fp8lightning.distributed.checkpoint import FORMAT_KEY, FORMAT_VERSION, PathLike, save_file
 
 
-def local_path(path: _PATH) -> Path | None:
+def local_path(path: PathLike) -> Path | None:
     """None for a URL such as s3://."""
     if fsspec.utils.get_protocol(str(path)) not in ("file", "local"):
         return None
@@ -25,14 +23,16 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """
 
     @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
+    ) -> None:
         if (file := local_path(path)) and storage_options is None:
             save_file(checkpoint, file)
         else:
             super().save_checkpoint({**checkpoint, FORMAT_KEY: FORMAT_VERSION}, path, storage_options)
 
     @override
-    def remove_checkpoint(self, path: _PATH) -> None:
+    def remove_checkpoint(self, path: PathLike) -> None:
         if file := local_path(path):
             atomic.remove(file)
         else:

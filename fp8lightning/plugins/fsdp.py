@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from fp8lightning.backends.blocks import BlockNames
 from fp8lightning.distributed import checkpoint as checkpoints
@@ -25,7 +26,7 @@ from fp8lightning.distributed.sharding import Sharding, shard_mesh, sharding_of
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.plugins.checkpoint_io import local_path
 from fp8lightning.plugins.precision import FP8Precision
-from fp8lightning.plugins.strategy import FP8Strategy
+from fp8lightning.plugins.strategy import DEFAULT_TIMEOUT, FP8Strategy, StartMethod
 
 
 class FP8FSDPStrategy(FP8Strategy):
@@ -41,7 +42,15 @@ class FP8FSDPStrategy(FP8Strategy):
             By default, the members of the model's outermost lists.
         fp8_gather: Gather weights as FP8 where that changes no result.
         static_graph: A promise that all ranks use the same parameters in every step, so they need not check.
-        **kwargs: `timeout`, `process_group_backend` and the plugins that Lightning's strategies take.
+        find_unused_parameters: Accepted as in DDP, and without effect: unused parameters always work.
+        timeout: How long a collective may wait.
+        process_group_backend: By default NCCL on GPUs, and gloo on CPUs.
+        start_method: How Lightning starts the ranks. On several devices, only "popen" works.
+        accelerator: As in Lightning's strategies. The Trainer fills in this and the next four.
+        parallel_devices: The devices of this node.
+        cluster_environment: Where ranks and addresses come from.
+        checkpoint_io: Writes and reads checkpoints that are one file. The default saves atomically.
+        precision_plugin: Such as `FP8Precision`.
     """
 
     strategy_name = "fp8_fsdp"
@@ -57,14 +66,28 @@ class FP8FSDPStrategy(FP8Strategy):
         blocks: BlockNames | str | type[nn.Module] | None = None,
         fp8_gather: bool = True,
         static_graph: bool = False,
-        **kwargs: Any,
+        find_unused_parameters: bool | None = None,
+        timeout: timedelta | None = DEFAULT_TIMEOUT,
+        process_group_backend: str | None = None,
+        start_method: StartMethod = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
     ) -> None:
-        kwargs.pop("find_unused_parameters", None)  # always handled
-        super().__init__(accumulate_dtype, reduce_dtype, **kwargs)
-        if self._ddp_kwargs:
-            raise TypeError(
-                f"FP8FSDPStrategy has no option {', '.join(self._ddp_kwargs)}. See help(FP8FSDPStrategy)."
-            )
+        super().__init__(
+            accumulate_dtype,
+            reduce_dtype,
+            timeout=timeout,
+            process_group_backend=process_group_backend,
+            start_method=start_method,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+        )
         if stage not in (1, 2, 3):
             raise ValueError(
                 f"stage={stage!r} is not a ZeRO stage. Choose 1, 2 or 3, or FP8DDPStrategy for none."
@@ -284,7 +307,7 @@ class FP8FSDPStrategy(FP8Strategy):
 
     @override
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any = None
+        self, checkpoint: dict[str, Any], filepath: checkpoints.PathLike, storage_options: Any = None
     ) -> None:
         if self._sharding is None:
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -296,7 +319,7 @@ class FP8FSDPStrategy(FP8Strategy):
             checkpoints.save_sharded(checkpoint, path)
 
     @override
-    def _read_checkpoint(self, path: _PATH, weights_only: bool | None) -> dict[str, Any]:
+    def _read_checkpoint(self, path: checkpoints.PathLike, weights_only: bool | None) -> dict[str, Any]:
         if self.world_size == 1:
             return super()._read_checkpoint(path, weights_only)
         return checkpoints.load(

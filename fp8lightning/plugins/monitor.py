@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, override
 
 import torch
 import torch.distributed as dist
@@ -13,13 +13,11 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from fp8lightning.distributed.norm import global_norm, gradients_of
 from fp8lightning.ops.observers import observing
 from fp8lightning.plugins import cast_health, throughput
 
-T = TypeVar("T")
 PICTURE = "fp8_layers.png"
 _EARLY_LOOK = 100  # so that a short run gets layer statistics too
 
@@ -212,7 +210,7 @@ class FP8Monitor(Callback):
         return cast_health.worst(rows)
 
 
-def _from_all_ranks(trainer: Trainer, mine: T) -> list[T]:
+def _from_all_ranks[T](trainer: Trainer, mine: T) -> list[T]:
     ranks = [mine] * trainer.world_size
     if trainer.world_size > 1:
         dist.all_gather_object(ranks, mine)

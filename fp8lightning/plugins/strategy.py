@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal, override
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.plugins import CheckpointIO
-from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from fp8lightning.distributed import checkpoint as checkpoints
 from fp8lightning.distributed import states
@@ -26,6 +25,9 @@ from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.master import keep_fp32_copies
 from fp8lightning.plugins.checkpoint_io import AtomicCheckpointIO, local_path
 
+StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # Lightning's
+
 
 class FP8Strategy(DDPStrategy):
     """Lightning's DDP strategy supplies the launchers and the cluster environments."""
@@ -35,11 +37,6 @@ class FP8Strategy(DDPStrategy):
     def __init__(
         self, accumulate_dtype: torch.dtype | str, reduce_dtype: torch.dtype | str, **kwargs: Any
     ) -> None:
-        for option in ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period"):
-            if kwargs.get(option) is not None:
-                raise ValueError(
-                    f"{type(self).__name__} reduces gradients itself. Use reduce_dtype, not {option}."
-                )
         super().__init__(**kwargs)
         self.accumulate_dtype = dtype_named("accumulate_dtype", accumulate_dtype, WIDE)
         self.reduce_dtype = dtype_named("reduce_dtype", reduce_dtype, WIRE)
@@ -257,13 +254,15 @@ class FP8Strategy(DDPStrategy):
         self._checkpoint_io = io
 
     @override
-    def load_checkpoint(self, checkpoint_path: _PATH, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(
+        self, checkpoint_path: checkpoints.PathLike, weights_only: bool | None = None
+    ) -> dict[str, Any]:
         path = local_path(checkpoint_path)
         if path and (isinstance(self.checkpoint_io, AtomicCheckpointIO) or path.is_dir()):
             return self._read_checkpoint(path, weights_only)
         return super().load_checkpoint(checkpoint_path, weights_only)
 
-    def _read_checkpoint(self, path: _PATH, weights_only: bool | None) -> dict[str, Any]:
+    def _read_checkpoint(self, path: checkpoints.PathLike, weights_only: bool | None) -> dict[str, Any]:
         return checkpoints.load_whole(path, weights_only, model_only=not self._fitting)
 
     @override

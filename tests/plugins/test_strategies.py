@@ -80,7 +80,8 @@ def test_compiled_modules_see_no_gradient_of_another_dtype():
     [
         (lambda: FP8FSDPStrategy(stage=0), "Choose 1, 2 or 3"),
         (lambda: FP8FSDPStrategy(replicas=0), "1 or more"),
-        (lambda: FP8FSDPStrategy(cpu_offload=True), "no option cpu_offload"),
+        (lambda: FP8FSDPStrategy(cpu_offload=True), "unexpected keyword argument 'cpu_offload'"),
+        (lambda: FP8DDPStrategy(bucket_mb=5), "no option bucket_mb"),
         (lambda: FP8FSDPStrategy(accumulate_dtype=torch.float8_e4m3fn), "'fp32', 'bf16', 'fp16'\\."),
         (lambda: FP8DDPStrategy(reduce_dtype="fp4"), "'fp16', 'fp8'"),
         (lambda: FP8DDPStrategy(ddp_comm_hook=print), "Use reduce_dtype"),
