@@ -3,8 +3,12 @@ import sys
 
 # Two test workers share two cores; subprocesses inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# In torch 2.11, the pool of compile workers can hold up the exit for five minutes.
+# A pool of compile workers would compete with the tests for those cores.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# As pyproject.toml's filterwarnings, for the programs that tests start.
+os.environ.setdefault(
+    "PYTHONWARNINGS", "error::DeprecationWarning:/fp8lightning/,error::FutureWarning:/fp8lightning/"
+)
 
 import pytest
 import torch
