@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,18 @@ def test_imports_point_down(layer):
 
 def test_every_folder_is_a_layer():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+
+
+def test_the_programs_modules_import_no_circle():
+    files = (PACKAGE / "app").rglob("*.py")
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in files}
+    graph = {
+        module: {m for name in imports(path) for m in (name, name.rpartition(".")[0]) if m in modules}
+        for module, path in modules.items()
+    }
+    TopologicalSorter(graph).prepare()
+
+
+def test_the_product_imports_no_test_library():
+    for path in PACKAGE.rglob("*.py"):
+        assert not {name.partition(".")[0] for name in imports(path)} & {"unittest", "pytest"}, path

@@ -1,29 +1,41 @@
 """The check before training, on the model and the first batches that train.py would use."""
 
+# Help and wrong arguments need no torch, and the libraries must load after `set_library_defaults`.
+__lazy_modules__ = [
+    "torch",
+    "fp8lightning.app.data.batches",
+    "fp8lightning.app.data.prepare",
+    "fp8lightning.app.model",
+    "fp8lightning.app.module",
+    "fp8lightning.app.tokenizer",
+    "fp8lightning.app.trainer",
+    "fp8lightning.backends.options",
+    "fp8lightning.plugins.check",
+]
+
 import argparse
 import json
 import shlex
 from dataclasses import fields
 from pathlib import Path
 
+import torch
+
 from fp8lightning.app.configs import compose
+from fp8lightning.app.data.batches import Batches
+from fp8lightning.app.data.prepare import prepare_data
 from fp8lightning.app.errors import blame, require
 from fp8lightning.app.libraries import set_library_defaults
+from fp8lightning.app.model import build_model, load_config
+from fp8lightning.app.module import mean_loss
 from fp8lightning.app.settings import Settings
+from fp8lightning.app.tokenizer import load_tokenizer
+from fp8lightning.app.trainer import build_precision, device_type, weight_dtype
+from fp8lightning.backends.options import Options
+from fp8lightning.plugins.check import check_layers
 
 
 def check(settings: Settings, count: int, rows: int) -> str:
-    import torch
-
-    from fp8lightning.app.data.batches import Batches
-    from fp8lightning.app.data.prepare import prepare_data
-    from fp8lightning.app.model import build_model, load_config
-    from fp8lightning.app.module import mean_loss
-    from fp8lightning.app.tokenizer import load_tokenizer
-    from fp8lightning.app.trainer import build_precision, device_type, weight_dtype
-    from fp8lightning.backends.options import Options
-    from fp8lightning.plugins.check import check_layers
-
     build_precision(settings)  # refuses a wrong option before any data is read
     options = {
         key: value for key, value in settings.precision.items() if key in {f.name for f in fields(Options)}

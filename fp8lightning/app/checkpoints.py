@@ -3,16 +3,15 @@
 import signal
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
-from typing_extensions import override
 
-from fp8lightning.app.launch import STOPPED_STATUS, handling
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import Settings
+from fp8lightning.app.signals import STOPPED_STATUS, handling
 from fp8lightning.distributed import atomic
 
 

@@ -1,10 +1,15 @@
 """Comparing finished runs in a table and a plot of loss, speed and memory."""
 
+__lazy_modules__ = ["matplotlib", "matplotlib.figure"]
+
 import argparse
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 from fp8lightning.app.errors import blame, require
 from fp8lightning.app.run_folder import RunFolder, flatten
@@ -84,9 +89,6 @@ def table(runs: list[Run]) -> str:
 
 
 def plot(runs: list[Run], file: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     names = [
         f"{run.folder.name}: {label}".rstrip(": ") for run, label in zip(runs, labels(runs), strict=True)
     ]

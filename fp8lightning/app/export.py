@@ -1,21 +1,27 @@
 """Writing a checkpoint as a folder that `from_pretrained` loads."""
 
+# Help and wrong arguments need no torch, and the libraries must load after `set_library_defaults`.
+__lazy_modules__ = [
+    "fp8lightning.app.model",
+    "fp8lightning.app.tokenizer",
+    "fp8lightning.distributed.checkpoint",
+]
+
 import argparse
 from pathlib import Path
 
 from fp8lightning.app.errors import require
 from fp8lightning.app.libraries import set_library_defaults
+from fp8lightning.app.model import build_model, load_config
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import Settings, read_settings
+from fp8lightning.app.tokenizer import load_tokenizer
 from fp8lightning.distributed import atomic
+from fp8lightning.distributed.checkpoint import load_whole
 
 
 def export(settings: Settings, checkpoint: Path, destination: Path, adapter: Path | None = None) -> None:
     """Write the model and its tokenizer. LoRA is merged into the weights, and also saved to `adapter`."""
-    from fp8lightning.app.model import build_model, load_config
-    from fp8lightning.app.tokenizer import load_tokenizer
-    from fp8lightning.distributed.checkpoint import load_whole
-
     saved = load_whole(checkpoint, model_only=True)["state_dict"]
     weights = {key.removeprefix("model."): value for key, value in saved.items()}
     dtype = next(value.dtype for value in weights.values() if value.is_floating_point())

@@ -4,44 +4,25 @@ Lightning's own launcher replays the command line in every rank, which in a swee
 sweep. Here the ranks get one job's settings, and die with the process that started them.
 """
 
-import gc
+# Only devices=auto needs torch before the ranks start.
+__lazy_modules__ = ["torch"]
+
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import FrameType
 
-from fp8lightning.app.errors import (
-    MISTAKE_STATUS,
-    OUT_OF_MEMORY_ADVICE,
-    UserError,
-    exit_on_mistake,
-    require,
-)
-from fp8lightning.app.libraries import set_library_defaults
+import torch
+
+from fp8lightning.app.errors import MISTAKE_STATUS, OUT_OF_MEMORY_ADVICE, UserError, require
+from fp8lightning.app.libraries import OWN_RANKS, set_library_defaults
 from fp8lightning.app.settings import Settings
-
-STOPPED_STATUS = 128 + signal.SIGTERM
-# Set in ranks that were started here, and not by torchrun or SLURM.
-OWN_RANKS = "FP8LIGHTNING_OWN_RANKS"
-
-
-@contextmanager
-def handling(
-    signals: list[signal.Signals], handler: Callable[[int, FrameType | None], None]
-) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in signals}
-    try:
-        yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, old)
+from fp8lightning.app.signals import STOPPED_STATUS, handling
 
 
 def launch(settings: Settings) -> None:
@@ -56,6 +37,7 @@ def launch(settings: Settings) -> None:
         for rank in ranks:
             rank.send_signal(signal.SIGKILL if is_impatient else signal.SIGTERM)
 
+    set_library_defaults()  # the ranks inherit them
     environments = _rank_environments(settings)
     try:
         with handling([signal.SIGTERM, signal.SIGINT], pass_on):
@@ -108,8 +90,6 @@ def _rank_environments(settings: Settings) -> list[dict[str, str]]:
 def _device_count(settings: Settings) -> int:
     devices = settings.trainer["devices"]
     if devices in ("auto", -1):
-        import torch
-
         return 1 if settings.trainer["accelerator"] == "cpu" else max(1, torch.cuda.device_count())
     count = len(devices) if isinstance(devices, list) else devices
     require(
@@ -122,7 +102,7 @@ def _device_count(settings: Settings) -> int:
 def _start(settings: Settings, environment: dict[str, str]) -> subprocess.Popen[bytes]:
     rank = subprocess.Popen(
         # -P: a file in the user's folder must not shadow a library.
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-m", "fp8lightning.app.rank"],
         stdin=subprocess.PIPE,
         env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
     )
@@ -141,32 +121,3 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
         if failures or None not in statuses:
             return (failures or statuses)[0] or 0
         time.sleep(0.05)
-
-
-def _run_rank() -> None:
-    settings = pickle.load(sys.stdin.buffer)
-
-    def die_with_launcher() -> None:
-        os.read(sys.stdin.fileno(), 1)  # returns when the pipe closes
-        os._exit(1)
-
-    threading.Thread(target=die_with_launcher, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # and submitit's warning of the time limit too
-    set_library_defaults()
-    # The libraries' millions of objects live for ever. Not searching them saves seconds on import, and
-    # pauses in training.
-    gc.disable()
-    from fp8lightning.app.job import train
-
-    gc.freeze()
-    gc.enable()
-    try:
-        with exit_on_mistake():
-            train(settings)
-    finally:
-        gc.unfreeze()  # or Triton reports leaks on exit
-
-
-if __name__ == "__main__":
-    _run_rank()

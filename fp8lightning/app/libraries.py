@@ -4,6 +4,8 @@ import logging
 import os
 import warnings
 
+# Set in ranks that `launch` started, and not torchrun or SLURM, so that Lightning looks for no cluster.
+OWN_RANKS = "FP8LIGHTNING_OWN_RANKS"
 _ENVIRONMENT = {
     # No library may report to its makers.
     "WANDB_ERROR_REPORTING": "false",

@@ -1,11 +1,14 @@
 """Building the logger so that all its files go under output_dir."""
 
+__lazy_modules__ = ["wandb"]
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import wandb
 from hydra.utils import instantiate
 from lightning.pytorch.loggers import Logger, WandbLogger
 
@@ -39,7 +42,5 @@ def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
         status = 0
     finally:
         if isinstance(logger, WandbLogger):
-            import wandb
-
             wandb.finish(exit_code=status)
             wandb.teardown()  # waits for W&B's service to write the run

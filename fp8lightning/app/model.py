@@ -11,7 +11,7 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    PretrainedConfig,
+    PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
 
@@ -21,7 +21,7 @@ from fp8lightning.app.settings import LoraSettings, Settings
 _VOCABULARY_MULTIPLE = 64
 
 
-def load_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> PretrainedConfig:
+def load_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
     """The model's config, checked against the data. No weights are read."""
     changes = {key: value for key, value in settings.model.config.items() if value is not None}
     if name := settings.model.name:
@@ -68,13 +68,13 @@ def load_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Pretr
     return config
 
 
-def _is_causal(config: PretrainedConfig) -> bool:
+def _is_causal(config: PreTrainedConfig) -> bool:
     """Whether the model cannot see the token that it is to predict. BERT loads as a causal model, and can."""
     is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     return not (is_masked or config.is_encoder_decoder)
 
 
-def _refuse_unknown(changes: dict[str, Any], config: PretrainedConfig) -> None:
+def _refuse_unknown(changes: dict[str, Any], config: PreTrainedConfig) -> None:
     # transformers would keep a misspelt key and ignore it.
     for key in changes:
         hint = suggestion(key, list(config.to_dict()))
@@ -96,7 +96,7 @@ def folder_digest(name: str | None) -> str:
 
 def build_model(
     settings: Settings,
-    config: PretrainedConfig,
+    config: PreTrainedConfig,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
 ) -> Any:

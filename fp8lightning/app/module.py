@@ -1,15 +1,15 @@
 """The LightningModule: a Hugging Face causal model, its loss and its batches."""
 
-from typing import Any
-from unittest.mock import patch
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, override
 
 import numpy as np
 import torch
 from hydra.utils import instantiate
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from transformers import PretrainedConfig, masking_utils
-from typing_extensions import override
+from transformers import PreTrainedConfig, masking_utils
 
 from fp8lightning.app.data.batches import Batch, Batches
 from fp8lightning.app.data.prepare import Data
@@ -20,9 +20,23 @@ from fp8lightning.app.settings import Settings
 
 def mean_loss(model: nn.Module, batch: Batch) -> Tensor:
     """The mean over one micro-batch's targets."""
-    # transformers reads the position ids back from the GPU to see whether they restart. Ours never do.
-    with patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
+    with _one_sequence_per_row():
         return model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False).loss
+
+
+@contextmanager
+def _one_sequence_per_row() -> Iterator[None]:
+    """Skip transformers' search for restarts in the position ids, which is a host sync. Ours never restart.
+
+    No argument of the model does this: an attention mask of ones is also read back, to choose SDPA's causal
+    path, and a mask of four dimensions rules that path out.
+    """
+    search = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = search
 
 
 def build_optimizer(settings: Settings, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -38,7 +52,7 @@ def build_optimizer(settings: Settings, parameters: list[nn.Parameter]) -> torch
 class LanguageModel(LightningModule):
     """A run is one Lightning epoch, which holds the steps that are left."""
 
-    def __init__(self, settings: Settings, config: PretrainedConfig, data: Data, dtype: torch.dtype) -> None:
+    def __init__(self, settings: Settings, config: PreTrainedConfig, data: Data, dtype: torch.dtype) -> None:
         super().__init__()
         self.settings, self.config, self.data, self.weight_dtype = settings, config, data, dtype
         self.model: Any = None

@@ -1,13 +1,12 @@
 """Recording, logging and showing a run's results, in optimizer steps."""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from tqdm import tqdm
-from typing_extensions import override
 
 from fp8lightning.plugins.monitor import FP8Monitor
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from fp8lightning.app.errors import UserError, blame, require
@@ -68,7 +68,7 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
     core = Tokenizer(models.BPE({character: byte for byte, character in bytes_to_unicode().items()}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>", name_or_path=BYTES)
+    return TokenizersBackend(tokenizer_object=core, eos_token="<|endoftext|>", name_or_path=BYTES)
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from fp8lightning.app.errors import blame, require_choice
-from fp8lightning.app.launch import OWN_RANKS
+from fp8lightning.app.libraries import OWN_RANKS
 from fp8lightning.app.schedule import accumulation
 from fp8lightning.app.settings import Settings
 from fp8lightning.ops.dtypes import WIDE

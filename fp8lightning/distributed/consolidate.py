@@ -1,9 +1,14 @@
 """Turn a sharded checkpoint folder into a single Lightning checkpoint file."""
 
+# Help and wrong arguments need no torch.
+__lazy_modules__ = ["fp8lightning.distributed.checkpoint"]
+
 import argparse
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
+
+from fp8lightning.distributed.checkpoint import load_whole, save_file
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -17,8 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     if args.output.exists():
         parser.error(f"{args.output} exists. Choose another name, or remove it first.")
-
-    from fp8lightning.distributed.checkpoint import load_whole, save_file
 
     try:
         save_file(

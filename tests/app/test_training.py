@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, masking_utils
 
 from fp8lightning.app import export
 from fp8lightning.app.configs import compose
@@ -190,6 +191,21 @@ def test_a_step_reads_nothing_back_from_the_device():
     reads = HostReads()
     run("run", *write_pairs(), "trainer.log_every_n_steps=10", "data.micro_batch_size=2", callbacks=[reads])
     assert not reads.places, "\n".join(reads.places)
+
+
+def test_attention_takes_sdpas_causal_path_with_no_mask():
+    calls, search = [], masking_utils.find_packed_sequence_indices
+
+    class Attention(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                calls.append((kwargs.get("attn_mask"), kwargs["is_causal"]))
+            return function(*args, **kwargs or {})
+
+    with Attention():
+        run("run", *write_pairs(), "trainer.max_steps=1")
+    assert calls and set(calls) == {(None, True)}
+    assert masking_utils.find_packed_sequence_indices is search
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from fp8lightning.app.data.cache import load_corpus
 from fp8lightning.app.data.split import Sequences, describe_cuts, split
@@ -19,7 +19,7 @@ class Data:
     notice: str | None
 
 
-def prepare_data(settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PretrainedConfig) -> Data:
+def prepare_data(settings: Settings, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Data:
     corpus = load_corpus(settings.data, tokenizer)
     vocabulary = config.get_text_config().vocab_size
     require(
