@@ -11,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from fp8lightning.app.errors import blame, require
 from fp8lightning.app.settings import Settings, read_settings
@@ -86,8 +86,18 @@ def _model_option(name: str, options: list[str]) -> str:
 
 def compose(overrides: Sequence[str], recipes: Sequence[Path] = ()) -> Settings:
     """The settings that train.py would run with, given these words on its command line."""
+    return read_settings(_composed(overrides, recipes))
+
+
+def swept_by_recipe(overrides: Sequence[str], recipes: Sequence[Path] = ()) -> dict[str, str]:
+    """The values of each key that the recipe sweeps over and the overrides leave open."""
+    swept = _composed(overrides, recipes, with_hydra=True).hydra.sweeper.params or {}
+    given = {word.partition("=")[0].lstrip("+") for word in overrides}
+    return {key: str(values) for key, values in swept.items() if key.lstrip("+") not in given}
+
+
+def _composed(overrides: Sequence[str], recipes: Sequence[Path], with_hydra: bool = False) -> DictConfig:
     register_recipes(recipes)
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return read_settings(
-            hydra.compose("train", [expand_model_names(quote_path(word)) for word in overrides])
-        )
+        words = [expand_model_names(quote_path(word)) for word in overrides]
+        return hydra.compose("train", words, return_hydra_config=with_hydra)

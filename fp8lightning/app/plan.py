@@ -4,24 +4,36 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from fp8lightning.app.configs import compose
+from fp8lightning.app.configs import compose, swept_by_recipe
 from fp8lightning.app.errors import blame, require
 from fp8lightning.app.libraries import quiet_libraries, set_library_defaults
-from fp8lightning.app.settings import Settings
+from fp8lightning.app.planning.report import as_text, plan_of
 
 H100_GIB = 79.2  # what CUDA reports for the 80 GB card
 LINK_GBPS = 400.0
+_NO_DATA = ("data.path=unread", "data.name=null")  # a fine-tuning recipe must name some
 
 
-def plan(settings: Settings, memory_gib: float = H100_GIB, link_gbps: float = LINK_GBPS) -> dict[str, Any]:
-    from fp8lightning.app.planning.report import plan_of
+def plan(
+    overrides: Sequence[str],
+    recipes: Sequence[Path] = (),
+    memory_gib: float = H100_GIB,
+    link_gbps: float = LINK_GBPS,
+) -> dict[str, Any]:
+    """What `train.py plan --json` prints."""
+    with blame("Cannot read the settings"):
+        settings, swept = compose([*overrides, *_NO_DATA], recipes), swept_by_recipe(overrides, recipes)
+    choices = " and one of ".join(f"{key}={values}" for key, values in swept.items())
+    require(not swept, f"This recipe is a sweep, and a plan is for one job. Add one of {choices}.")
+    set_library_defaults()
+    quiet_libraries()
     from fp8lightning.app.planning.step import count_step
 
-    quiet_libraries()
     with redirect_stdout(sys.stderr):  # the conversion's report is no part of the plan
         return plan_of(count_step(settings), memory_gib, link_gbps)
 
@@ -37,11 +49,5 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     for flag, value in {"--memory-gib": options.memory_gib, "--link-gbps": options.link_gbps}.items():
         require(0 < value < math.inf, f"{flag} {value:g} must be a number above 0.")
-    with blame("Cannot read the settings"):
-        settings = compose(options.overrides, options.recipes)
-    set_library_defaults()
-    quiet_libraries()  # torchao speaks as it is imported
-    from fp8lightning.app.planning.report import as_text
-
-    result = plan(settings, options.memory_gib, options.link_gbps)
+    result = plan(options.overrides, options.recipes, options.memory_gib, options.link_gbps)
     print(json.dumps(result, indent=2) if options.json else as_text(result))

@@ -1,25 +1,36 @@
-"""The planner's bytes are those that real ranks keep and send. `pytest -s` prints both."""
+"""The bytes of `train.py plan` are those that real ranks keep and send. `pytest -s` prints both."""
 
 import ctypes
 import gc
-import runpy
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
-import torch
 
-from fp8lightning import FP8Precision, convert
-from fp8lightning.distributed.plan import Planner, Run
-from fp8lightning.distributed.wire import FP8
+from fp8lightning import FP8Precision
+from fp8lightning.app.plan import plan
 from tests.distributed.ranks import on_ranks
-from tests.distributed.toys import Llama, fit, strategy_for, tokens, world
+from tests.distributed.toys import Llama, fit, strategy_for, world
 from tests.distributed.traffic import recorded
 
-BF16 = torch.bfloat16
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "plan.py"))
 SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 3, "vocab_size": 1000}
+
+
+class Run(NamedTuple):
+    stage: int  # 0 is DDP
+    dtype: str  # of the weights
+    options: dict  # of the strategy
+
+
+LEAN = {"accumulate_dtype": "bf16", "reduce_dtype": "fp8"}
+RUNS = {
+    1: [Run(3, "fp32", {}), Run(3, "bf16", LEAN)],
+    2: [Run(0, "bf16", {}), Run(1, "fp32", {}), Run(2, "fp32", {}), Run(3, "fp32", {})],
+    4: [Run(1, "bf16", LEAN), Run(3, "fp32", {"replicas": 2, "offload": True}), Run(3, "fp32", {})],
+}
+MICRO_BATCHES = 2
 
 
 class _HeapCounters(ctypes.Structure):
@@ -55,98 +66,61 @@ def heap_bytes():
     return counters[4] + counters[7]  # hblkhd and uordblks
 
 
-def strategy_of(run):
-    options = {"replicas": run.replicas, "offload": run.offload} if run.stage else {}
-    return strategy_for(
-        run.stage, accumulate_dtype=run.accumulate_dtype, reduce_dtype=run.reduce_dtype, **options
+def planned(run, ranks):
+    return plan(
+        [
+            *(f"model.config.{key}={size}" for key, size in (SIZES | {"num_key_value_heads": 2}).items()),
+            *([f"strategy.stage={run.stage}", "strategy=fsdp"] if run.stage else ["strategy=ddp"]),
+            *(f"strategy.{key}={value}" for key, value in run.options.items()),
+            f"precision.weight_dtype={run.dtype}",
+            f"trainer.devices={ranks}",
+            f"trainer.accumulate_grad_batches={MICRO_BATCHES}",
+        ]
     )
 
 
-def planned(run, dtype, **sizes):
-    with torch.device("meta"):
-        model = Llama(**sizes)
-    convert(model, weight_dtype=dtype)
-    return Planner(model).plan(run)
+def set_up(run):
+    options = {"accumulate": MICRO_BATCHES, "plugins": [FP8Precision(weight_dtype=run.dtype)]}
+    return Llama(**SIZES), strategy_for(run.stage, **run.options), options
 
 
-def kept_in_the_second_step(run, dtype):
-    start, model, kept = heap_bytes(), Llama(**SIZES), []
+def kept_in_the_second_step(run):
+    start, kept = heap_bytes(), []
+    model, strategy, options = set_up(run)
     model.on_train_batch_end = lambda _, __, index: kept.append(heap_bytes() - start) if index == 2 else None
-    plugin = FP8Precision(weight_dtype=dtype, compute_dtype=torch.bfloat16 if dtype == BF16 else None)
-    fit(model, strategy_of(run), steps=2, accumulate=run.micro_batches, plugins=[plugin], max_steps=2)
+    fit(model, strategy, steps=2, max_steps=2, **options)
     return kept[0]
 
 
 def measure_kept(runs):
     gc.freeze()  # the imports, which would slow every collection
-    for run, dtype in {dtype: (run, dtype) for run, dtype in runs}.values():
-        kept_in_the_second_step(run, dtype)  # fills the libraries' own caches
-    return [kept_in_the_second_step(run, dtype) for run, dtype in runs]
-
-
-def runs_on(ranks):
-    fp32, lean = torch.float32, {"accumulate_dtype": BF16, "reduce_dtype": FP8}
-    choices = {
-        1: [(3, {}, fp32), (3, lean, BF16)],
-        2: [(0, {}, BF16), (1, {}, fp32), (2, {}, fp32), (3, {}, fp32)],
-        4: [(1, lean, BF16), (3, {"replicas": 2, "offload": True}, fp32), (3, {}, fp32)],
-    }
-    return [
-        (Run(ranks, stage, micro_batches=2, **options), dtype) for stage, options, dtype in choices[ranks]
-    ]
+    for run in {run.dtype: run for run in runs}.values():
+        kept_in_the_second_step(run)  # fills the libraries' own caches
+    return [kept_in_the_second_step(run) for run in runs]
 
 
 @needs_glibc
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", RUNS)
 def test_ranks_keep_the_planned_bytes(ranks):
-    runs = runs_on(ranks)
-    for (run, dtype), measured in zip(runs, on_ranks(ranks, measure_kept, runs)[0], strict=True):
-        plan = planned(run, dtype, **SIZES)
-        print(f"KEPT {run} {dtype}: planned {plan.kept + plan.host}, measured {measured}")
-        assert -1e5 < measured - (plan.kept + plan.host) < 1.5e6, run  # Python's objects are on the heap too
+    for run, measured in zip(RUNS[ranks], on_ranks(ranks, measure_kept, RUNS[ranks])[0], strict=True):
+        result = planned(run, ranks)
+        kept = (result["kept_gib"] + result["host_gib"]) * 2**30
+        print(f"KEPT on {ranks}, {run}: planned {kept:.0f}, measured {measured}")
+        assert -1e5 < measured - kept < 1.5e6, run  # Python's objects are on the heap too
 
 
 def measure_sent(runs):
     return [
-        recorded(
-            Llama(),
-            strategy_of(run),
-            accumulate=run.micro_batches,
-            plugins=[FP8Precision(weight_dtype=dtype)],
-        ).sent_bytes()
-        for run, dtype in runs
+        recorded(model, strategy, **options).sent_bytes() for model, strategy, options in map(set_up, runs)
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", RUNS)
 def test_ranks_send_the_planned_bytes(ranks):
-    runs = runs_on(ranks)
-    for (run, dtype), measured in zip(runs, on_ranks(ranks, measure_sent, runs)[0], strict=True):
-        plan = planned(run, dtype)
-        print(f"SENT {run} {dtype}: planned {plan.gather_sent + plan.reduce_sent}, measured {measured}")
-        assert measured == pytest.approx(plan.gather_sent + plan.reduce_sent, rel=0.01), run
-
-
-def saved_bytes(layers, dtype):
-    model, storages = Llama(num_hidden_layers=layers), {}
-
-    def note(tensor):
-        if tensor.ndim and not isinstance(tensor, torch.nn.Parameter):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    context = convert(model, weight_dtype=dtype, compute_dtype=BF16).forward_context()
-    with context, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model.loss(tokens(1)[0][:, :4])
-    return sum(storage.nbytes() for storage in storages.values()), model.model.config
-
-
-@pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_a_fused_block_saves_the_planned_activations(dtype):
-    (one, _), (two, config) = saved_bytes(1, dtype), saved_bytes(2, dtype)
-    assert (two - one) / 48 == pytest.approx(
-        SCRIPT["block_bytes_per_token"](config, dtype.itemsize), rel=0.03
-    )
+    for run, measured in zip(RUNS[ranks], on_ranks(ranks, measure_sent, RUNS[ranks])[0], strict=True):
+        sent = planned(run, ranks)["sent_gb"] * 1e9
+        print(f"SENT on {ranks}, {run}: planned {sent:.0f}, measured {measured:.0f}")
+        assert measured == pytest.approx(sent, rel=1e-3), run
 
 
 def heap_between_blocks():
@@ -169,20 +143,3 @@ def test_stage_3_keeps_nothing_whole_between_blocks():
     heap, shard_elements = on_ranks(2, heap_between_blocks)[0]
     # Even one FP8 copy of each block's weights would add two bytes for each element of a shard.
     assert len(heap) == 5 and (heap[-1] - heap[1]) / 3 < 2 * shard_elements
-
-
-def test_the_script_says_what_fits(capsys, tmp_path):
-    def table(*arguments):
-        SCRIPT["main"](arguments)
-        lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-        header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
-        return [dict(zip(header, row, strict=True)) for row in rows]
-
-    rows = table("llama-8b", "--gpus", "8", "--link-gbps", "8")
-    assert [(row["Stage"], row["Fits"]) for row in rows[::3]] == [("DDP", "no"), ("3", "yes")]
-    assert float(rows[0]["Link s"]) == pytest.approx(2 * 7 / 8 * 4 * 8.03, rel=0.01)
-    Llama().model.config.save_pretrained(tmp_path)
-    assert table(str(tmp_path), "--gpus", "1", "--stages", "3", "--offload")[0]["Sent GB"] == "0.0"
-    with pytest.raises(SystemExit):
-        table("llama-8b", "--gpus", "12", "--shards", "8")
-    assert "does not divide" in capsys.readouterr().err

@@ -64,13 +64,13 @@ def counting() -> Iterator[OperatorCounter]:
     def on_launch(kernel: str, moved_bytes: int) -> None:
         counter.work.launch(f"triton {kernel}", moved_bytes)
 
-    with dry_run(on_launch), _fused_dropout(), counter.memory.following_resizes(), counter:
+    with dry_run(on_launch), _fused_as_on_a_gpu(), counter.memory.following_resizes(), counter:
         yield counter
 
 
 @contextmanager
-def _fused_dropout() -> Iterator[None]:
-    """A GPU drops out in one kernel, and inside its attention kernel. A CPU would store every score."""
+def _fused_as_on_a_gpu() -> Iterator[None]:
+    """With dropout, or values narrower than the keys, a CPU's attention would store every score."""
     attention, dropout = F.scaled_dot_product_attention, F.dropout
 
     def fused_attention(
@@ -82,7 +82,11 @@ def _fused_dropout() -> Iterator[None]:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        size = value.shape[-1]
+        if size >= key.shape[-1]:
+            return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        padded = F.pad(value, (0, key.shape[-1] - size))
+        return attention(query, key, padded, attn_mask, 0.0, *args, **kwargs)[..., :size]
 
     def fused_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         if training and 0 < p < 1 and not inplace:

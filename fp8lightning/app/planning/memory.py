@@ -23,6 +23,7 @@ class Memory:
     def __init__(self) -> None:
         self._live: dict[int, _Allocation] = {}  # by the id of the storage
         self._changes: list[tuple[_Allocation, int]] = []
+        self.largest_on_host = 0  # bytes of one tensor
 
     @property
     def now(self) -> int:
@@ -46,6 +47,7 @@ class Memory:
         """For the whole of their lives."""
         for tensor in tensors:
             self._live[id(tensor.untyped_storage())].on_host = True
+            self.largest_on_host = max(self.largest_on_host, tensor.nbytes)
 
     @contextmanager
     def following_resizes(self) -> Iterator[None]:

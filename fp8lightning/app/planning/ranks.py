@@ -55,7 +55,8 @@ def fake_ranks(count: int) -> Iterator[None]:
     new_group = dist.new_group
 
     def new_fake_group(*args: Any, **kwargs: Any) -> Any:  # one that asks for gloo would wait for the others
-        return new_group(*args, **kwargs | {"backend": "fake"})
+        kwargs["backend"] = "fake"
+        return new_group(*args, **kwargs)
 
     dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
     try:

@@ -1,10 +1,12 @@
 """From a step's counts to a plan: whether it fits, an estimate of its time, and both as JSON or text."""
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE
-from fp8lightning.app.planning.step import Step
+
+if TYPE_CHECKING:
+    from fp8lightning.app.planning.step import Step
 
 GIB = 2**30
 # The allowance beyond a run's tensors: the CUDA context with the libraries' buffers, and fragmentation.
@@ -16,7 +18,7 @@ _BYTES_PER_S = 2.4e12
 _IDLE_S_PER_LAUNCH = 9e-6
 
 
-def plan_of(step: Step, memory_gib: float, link_gbps: float) -> dict[str, Any]:
+def plan_of(step: "Step", memory_gib: float, link_gbps: float) -> dict[str, Any]:
     """What `--json` prints. All is for one rank and one optimizer step, but for the tokens."""
     work = step.work
     launches, moved, sent = work.launches.total(), work.moved_bytes.total(), work.sent_bytes.total()

@@ -24,7 +24,7 @@ from fp8lightning.app.planning.counter import OperatorCounter, counting
 from fp8lightning.app.planning.ranks import FirstRank, fake_ranks
 from fp8lightning.app.planning.work import Work
 from fp8lightning.app.settings import Settings
-from fp8lightning.app.tokenizer import BYTES, byte_tokenizer, load_tokenizer
+from fp8lightning.app.tokenizer import byte_tokenizer, load_tokenizer
 from fp8lightning.app.trainer import build_trainer, weight_dtype
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.shards import local
@@ -87,13 +87,15 @@ def count_step(settings: Settings) -> Step:
     usage, start = counter.memory.usage(), recorder.starts[last]
     # Pretrained weights wait on the host, and move to the device a block at a time.
     built = recorder.starts[0] if is_pretrained else 0
+    # An offloaded sum visits the device to be added to. On a CPU that makes no copy.
+    visitor = counter.memory.largest_on_host
     return Step(
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         ranks=ranks,
         micro_batches=micro_batches,
         tokens=data.batch_size * data.seq_len,
         work=work,
-        peak_bytes=max(usage[start : recorder.ends[-1] + 1]),
+        peak_bytes=max(usage[start : recorder.ends[-1] + 1]) + visitor,
         kept_bytes=usage[recorder.ends[last]],
         start_bytes=max(usage[built : start + 1]),
         host_bytes=max(counter.memory.usage(on_host=True)),
@@ -129,7 +131,7 @@ def _rank_count(settings: Settings) -> int:
 def _on_this_cpu(settings: Settings, ranks: int) -> Settings:
     """The same run as one process with untrained weights, in the dtypes that a GPU would choose."""
     settings = deepcopy(settings)
-    settings.model.name, settings.data.tokenizer = None, BYTES
+    settings.model.name = None
     settings.trainer |= {"accelerator": "cpu", "devices": 1, "num_nodes": ranks, "val_check_interval": None}
     settings.strategy["cluster_environment"] = FirstRank()
     for key in ("weight_dtype", "compute_dtype"):

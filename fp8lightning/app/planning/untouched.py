@@ -7,7 +7,7 @@ alone. Operators on small tensors really run, so that step counts and flags keep
 import math
 from collections.abc import Callable, Hashable, Iterable
 from tempfile import NamedTemporaryFile
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,21 +59,17 @@ class _Layout:
             tensor = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
         except RuntimeError:  # larger than this machine's memory; a sparse file's pages need none reserved
             with NamedTemporaryFile() as file:
-                storage = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=self.nbytes)
-            tensor = torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, self.shape, self.stride)
+                mapped = torch.from_file(file.name, True, self.nbytes, dtype=torch.uint8, device="cpu")
+            tensor = mapped.view(self.dtype).as_strided(self.shape, self.stride)
         return tensor.fill_(fill) if tensor.numel() <= SMALL else tensor
-
-
-class _Call(NamedTuple):
-    op: OpOverload
-    signature: Hashable
 
 
 class Untouched:
     """Gives an operator's outputs their shapes and dtypes, but no values unless all is small."""
 
     def __init__(self) -> None:
-        self._layouts: dict[_Call, Any] = {}  # meta kernels are slow, and every block repeats the same calls
+        # By operator and signature: meta kernels are slow, and every block repeats the same calls.
+        self._layouts: dict[Hashable, Any] = {}
 
     def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         name = op.overloadpacket.__name__
@@ -89,7 +85,7 @@ class Untouched:
         if all(result.alias_info for result in op._schema.returns):
             return _written_arguments(op, named)
 
-        call = _Call(op, _signature((args, tuple(kwargs.items()))))
+        call = op, _signature((args, tuple(kwargs.items())))
         if call not in self._layouts:
             self._layouts[call] = _layouts_of(op, args, kwargs)
         # Ones are finite, and safe to divide by. `any` usually asks whether something went wrong.
@@ -106,7 +102,7 @@ def _written_arguments(op: OpOverload, named: dict[str, Any]) -> Any:
     return None if count == 0 else written[0] if count == 1 else tuple(written[-count:])
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)

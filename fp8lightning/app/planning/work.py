@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 # Operators that launch nothing, by the start of their names.
@@ -62,4 +61,4 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     if name == "index_add_":  # reads its source, and reads and writes as much of its target
         return 3 * inputs[2].nbytes
     ignores_first = name in _OVERWRITES or name.endswith(("_like", "_zeros"))
-    return sum(t.nbytes for t in (*inputs[ignores_first:], *outputs) if t.layout == torch.strided)
+    return sum(t.nbytes for t in (*inputs[ignores_first:], *outputs))

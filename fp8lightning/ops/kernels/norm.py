@@ -1,6 +1,8 @@
 """Kernels of `ops.norm`. A program holds whole rows."""
 # mypy: disable-error-code="no-untyped-def"
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -44,7 +46,7 @@ def _norm_backward(
     tl.store(gain_grads + tl.program_id(0) * N + cols, tl.sum(gain_grad, axis=0), mask=cols < N)
 
 
-def _tiling(width: int) -> dict[str, int]:
+def _tiling(width: int) -> dict[str, Any]:
     """Tiles of at least 2048 elements, 16 for each thread."""
     tile_width = triton.next_power_of_2(width)
     tile_height = max(1, 2048 // tile_width)
