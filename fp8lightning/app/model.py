@@ -111,7 +111,8 @@ def build_model(
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if settings.model.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with blame("model.recompute"):
+            model.activation_checkpointing_enable({"use_reentrant": False})
     if settings.lora.rank:
         model = _with_lora(model, settings.lora)
     return model.train()
