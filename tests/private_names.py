@@ -1,0 +1,87 @@
+"""Every private name of a library that fp8lightning relies on, by the object that has it.
+
+A key is a dotted path. One that ends in `()` stands for an instance, which test_private_names.py builds.
+Each library here has an upper bound in pyproject.toml: before you raise one, run that test, and read what
+has changed behind these names.
+"""
+
+PRIVATE_NAMES = {
+    "lightning.DDPStrategy()": [
+        "_checkpoint_io",
+        "_configure_launcher",
+        "_ddp_kwargs",
+        "_layer_sync",
+        "_start_method",
+        "_timeout",
+    ],
+    "lightning.Trainer()": ["_accelerator_connector", "_signal_connector"],
+    "lightning.TrainingEpochLoop()": ["_batches_that_stepped", "_broadcast_sigterm_tensor"],
+    "lightning.pytorch.overrides.distributed": ["_sync_module_states"],
+    "lightning.pytorch.plugins.Precision": ["_after_closure", "_clip_gradients"],
+    "torch": [
+        "_C",
+        "_amp_update_scale_",
+        "_disable_dynamo",
+        "_foreach_add_",
+        "_foreach_copy_",
+        "_foreach_div_",
+        "_foreach_norm",
+        "_foreach_zero_",
+        "_ops",
+        "_scaled_mm",
+    ],
+    "torch._C": ["_TorchDispatchModeKey", "_current_graph_task_id", "_get_dispatch_mode"],
+    "torch.DTensor()": ["_local_tensor"],
+    "torch.FSDPModule()": ["_get_fsdp_state"],
+    "torch.FSDPParam()": ["_sharded_param_data", "_unsharded_param"],
+    "torch.FSDPParamGroup()": ["_to_sharded"],
+    "torch.FSDPState()": ["_fsdp_param_group", "_lazy_init", "_post_forward", "_pre_forward"],
+    "torch.Module()": [
+        "_backward_hooks",
+        "_backward_pre_hooks",
+        "_buffers",
+        "_compiled_call_impl",
+        "_forward_hooks",
+        "_forward_pre_hooks",
+        "_modules",
+        "_parameters",
+    ],
+    "torch.ScheduledOptimizer()": ["_opt_called", "_patch_step_function"],
+    "torch.ScheduledOptimizer.step()": ["_wrapped_by_lr_sched"],
+    "torch.Tensor": ["_base", "_version"],
+    "torch.UntypedStorage()": ["_cdata"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.tensor": ["_dtensor_spec"],
+    "torch.nn.MultiheadAttention": ["_reset_parameters"],
+    "torch.nn.modules.batchnorm": ["_NormBase"],
+    "torch.nn.modules.module": [
+        "_global_backward_hooks",
+        "_global_backward_pre_hooks",
+        "_global_forward_hooks",
+        "_global_forward_pre_hooks",
+    ],
+    "torch.ops.aten": [
+        "_assert_async",
+        "_grouped_mm",
+        "_local_scalar_dense",
+        "_scaled_addmm",
+        "_scaled_addmm_",
+        "_scaled_grouped_mm",
+        "_scaled_grouped_mm_v2",
+        "_scaled_mm",
+        "_scaled_mm_v2",
+        "_unsafe_view",
+    ],
+    "torch.ops.aten.mm.default": ["_schema"],
+    "torch.ops.c10d": ["_allgather_base_", "_reduce_scatter_base_"],
+    "torch.serialization": ["_get_layout"],
+    "torch.testing": ["_internal"],
+    "torch.utils": ["_python_dispatch", "_pytree"],
+    # No underscore, but outside torchao.float8's public interface.
+    "torchao.float8.float8_linear": ["Float8Linear", "matmul_with_hp_or_float8_args"],
+    "torchao.float8.float8_scaling_utils": ["get_maybe_axiswise_dim"],
+    "torchao.float8.float8_utils": ["tensor_to_scale"],
+    "transformers.PreTrainedConfig()": ["_attn_implementation"],
+    "transformers.PreTrainedModel": ["_init_weights"],
+    "transformers.masking_utils": ["find_packed_sequence_indices"],  # replaced during a forward pass
+}
