@@ -13,13 +13,13 @@ from contextlib import chdir
 
 from bench.options import parse
 
-from fp8lightning.app.errors import exit_on_mistake
+from fp8lightning.app.errors import exit_on_user_error
 from fp8lightning.app.libraries import set_library_defaults
 
 
 def main(arguments: list[str] | None = None) -> None:
     set_library_defaults()
-    with exit_on_mistake():
+    with exit_on_user_error():
         options = parse(__doc__, arguments)
         from bench.stacks import measure
 

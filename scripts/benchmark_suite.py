@@ -19,7 +19,7 @@ from bench import report
 from bench.options import sanity_problem
 from bench.rows import ROWS, suits_yardstick
 
-from fp8lightning.app.errors import exit_on_mistake, require
+from fp8lightning.app.errors import exit_on_user_error, require
 from fp8lightning.app.run_folder import write_json
 
 FORMAT = 1
@@ -92,7 +92,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     options = parser.parse_args(arguments)
 
-    with exit_on_mistake():
+    with exit_on_user_error():
         require(
             not options.yardstick or options.yardstick.is_file(),
             f"--yardstick {options.yardstick} is not a file.",

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, get_linear_schedule_with_warmup
 
 from fp8lightning import FP8Precision
-from fp8lightning.app.errors import blame, exit_on_mistake, require
+from fp8lightning.app.errors import as_user_error, exit_on_user_error, require
 from fp8lightning.app.tables import markdown_table
 
 Example = tuple[int, str]
@@ -48,7 +48,7 @@ class Classifier(LightningModule):
 def read_examples(file: Path) -> list[Example]:
     """Each text once, so that none is on both sides of the split, in a fixed random order."""
     labels = {}
-    with blame(f"Cannot read {file}"), file.open(encoding="utf-8-sig", newline="") as lines:
+    with as_user_error(f"Cannot read {file}"), file.open(encoding="utf-8-sig", newline="") as lines:
         for row in filter(None, reader := csv.reader(lines)):
             require(len(row) == 2, f"{file}, line {reader.line_num}: expected a label and a text.")
             labels[row[1].strip()] = row[0]
@@ -60,7 +60,7 @@ def read_examples(file: Path) -> list[Example]:
 
 def accuracy(examples: list[Example], options: argparse.Namespace, seed: int, fp8: bool) -> float:
     seed_everything(seed, verbose=False)
-    with blame(f"Cannot load {options.model}"):
+    with as_user_error(f"Cannot load {options.model}"):
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         module = Classifier(options.model, 1 + max(label for label, _ in examples), options.lr)
 
@@ -118,5 +118,5 @@ def main(arguments: Sequence[str] | None = None) -> list[tuple[float, float]]:
 
 
 if __name__ == "__main__":
-    with exit_on_mistake():
+    with exit_on_user_error():
         main()

@@ -31,7 +31,7 @@ from fp8lightning.app.configs import compose
 from fp8lightning.app.data.batches import Batches
 from fp8lightning.app.data.prepare import prepare_data
 from fp8lightning.app.data.split import Sequences
-from fp8lightning.app.errors import blame, exit_on_mistake, require, require_choice
+from fp8lightning.app.errors import as_user_error, exit_on_user_error, require, require_choice
 from fp8lightning.app.launch import launch
 from fp8lightning.app.libraries import quiet_libraries, set_library_defaults
 from fp8lightning.app.model import build_model, folder_digest, load_config
@@ -85,7 +85,7 @@ def obstacle(variant: str, device: str) -> str | None:
 
 
 def settings_of(*overrides: str) -> Settings:
-    with blame("Cannot read the settings"):
+    with as_user_error("Cannot read the settings"):
         return compose([*QUIET, *overrides, "export=true"])
 
 
@@ -266,5 +266,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    with exit_on_mistake():
+    with exit_on_user_error():
         sys.exit(main())

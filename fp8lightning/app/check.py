@@ -24,7 +24,7 @@ import torch
 from fp8lightning.app.configs import compose
 from fp8lightning.app.data.batches import Batches
 from fp8lightning.app.data.prepare import prepare_data
-from fp8lightning.app.errors import blame, require
+from fp8lightning.app.errors import as_user_error, require
 from fp8lightning.app.libraries import set_library_defaults
 from fp8lightning.app.model import build_model, load_config
 from fp8lightning.app.module import mean_loss
@@ -47,7 +47,7 @@ def check(settings: Settings, count: int, rows: int) -> str:
     batches = Batches(data.training, range(count), size, settings.data.seq_len, seed=settings.seed)
     # The layers have the names that they have inside train.py's LightningModule.
     module = torch.nn.ModuleDict({"model": build_model(settings, config, weight_dtype(settings))})
-    with blame("The check failed"):
+    with as_user_error("The check failed"):
         result = check_layers(
             module.to(device_type(settings)),
             batches,
@@ -71,7 +71,7 @@ def main(arguments: list[str]) -> None:
     )
     options = parser.parse_intermixed_args(arguments)
     require(options.batches > 0 and options.rows > 0, "--batches and --rows must be 1 or more.")
-    with blame("Cannot read the settings"):
+    with as_user_error("Cannot read the settings"):
         settings = compose(options.overrides, options.recipes)
     require("backend" in settings.precision, "The check needs an FP8 precision, such as precision=fp8.")
     set_library_defaults()

@@ -21,7 +21,7 @@ from fp8lightning.app.configs import (
     register_recipes,
 )
 from fp8lightning.app.data.files import find_files
-from fp8lightning.app.errors import UserError, blame, exit_on_mistake
+from fp8lightning.app.errors import UserError, as_user_error, exit_on_user_error
 from fp8lightning.app.launch import launch
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import read_settings
@@ -47,7 +47,7 @@ Train a causal language model in FP8. `python -m fp8lightning` and `fp8lightning
 
 
 def main() -> None:
-    with exit_on_mistake():
+    with exit_on_user_error():
         if sys.argv[1:] and sys.argv[1] in COMMANDS:
             import_module(f"fp8lightning.app.{sys.argv[1]}").main(sys.argv[2:])
             return
@@ -109,5 +109,5 @@ class OutputCheck(Callback):
         self._make(config.hydra.sweep.dir)
 
     def _make(self, folder: str) -> None:
-        with exit_on_mistake(), blame("Cannot make output_dir; choose another"):
+        with exit_on_user_error(), as_user_error("Cannot make output_dir; choose another"):
             Path(str(folder)).mkdir(parents=True, exist_ok=True)

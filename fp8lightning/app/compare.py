@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fp8lightning.app.errors import blame, require
+from fp8lightning.app.errors import as_user_error, require
 from fp8lightning.app.run_folder import RunFolder, flatten
 from fp8lightning.app.tables import markdown_table
 
@@ -107,7 +107,7 @@ def plot(runs: list[Run], file: Path) -> None:
             axes.set(title=heading, yticks=range(len(runs)), yticklabels=names if axes is speed else [])
             axes.margins(x=0.25)
             axes.invert_yaxis()
-        with blame(f"Cannot write {file}"):
+        with as_user_error(f"Cannot write {file}"):
             figure.savefig(file, dpi=110)
 
 

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
-from fp8lightning.app.errors import blame, require
+from fp8lightning.app.errors import as_user_error, require
 from fp8lightning.app.settings import Settings, read_settings
 
 # A wheel holds conf/ and recipes/ inside the package, and a checkout beside it.
@@ -36,7 +36,7 @@ def find_recipes(folders: Sequence[Path] = ()) -> dict[str, Path]:
 
 def register_recipes(folders: Sequence[Path] = ()) -> None:
     for name, file in find_recipes(folders).items():
-        with blame(f"Cannot read the recipe {file}"):
+        with as_user_error(f"Cannot read the recipe {file}"):
             ConfigStore.instance().store(name, OmegaConf.load(file), group="recipe", package="_global_")
 
 

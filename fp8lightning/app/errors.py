@@ -1,4 +1,4 @@
-"""Mistakes, which end in a short message, as opposed to faults, which end in a traceback."""
+"""User errors, which end in a short message, as opposed to bugs, which end in a traceback."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 from hydra.errors import CompactHydraException
 
 # A process that exits with this status has already said what was wrong.
-MISTAKE_STATUS = 2
+USER_ERROR_STATUS = 2
 OUT_OF_MEMORY_ADVICE = (
     "Lower data.micro_batch_size, which leaves the step's batch as it is. Or use precision=fp8_lean, "
     "model.recompute=true, or strategy=fsdp with more devices or strategy.offload=true."
@@ -23,7 +23,7 @@ class UserError(CompactHydraException):
 
 
 @contextmanager
-def blame(subject: str, advice: str = "") -> Iterator[None]:
+def as_user_error(subject: str, advice: str = "") -> Iterator[None]:
     """Turn a library's refusal of what `subject` names into a `UserError`."""
     try:
         yield
@@ -34,17 +34,17 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
 
 
 @contextmanager
-def exit_on_mistake() -> Iterator[None]:
-    """Print a mistake without its traceback, unless HYDRA_FULL_ERROR=1 asks for it, and exit."""
+def exit_on_user_error() -> Iterator[None]:
+    """Print a user error without its traceback, unless HYDRA_FULL_ERROR=1 asks for it, and exit."""
     try:
         yield
     except (UserError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        # Most mistakes are every rank's. If rank 0 reports one first, the launcher ends the others.
+        # Most user errors are every rank's. If rank 0 reports one first, the launcher ends the others.
         time.sleep(3 if os.environ.get("LOCAL_RANK", "0") != "0" else 0)
         print(f"Error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(MISTAKE_STATUS) from None
+        raise SystemExit(USER_ERROR_STATUS) from None
 
 
 def require(condition: Any, message: str) -> None:

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fp8lightning.app.checkpoints import Checkpoints
 from fp8lightning.app.data.prepare import prepare_data
-from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, blame
+from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, as_user_error
 from fp8lightning.app.export import export
 from fp8lightning.app.libraries import quiet_libraries
 from fp8lightning.app.loggers import build_logger, logging_to
@@ -31,7 +31,7 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
     folder = RunFolder(settings.output_dir)
     # Whatever can be refused comes before tokenizing, and that before the weights.
     trainer = build_trainer(settings)
-    with blame("optimizer"):
+    with as_user_error("optimizer"):
         build_optimizer(settings, [torch.nn.Parameter(torch.zeros(1, 1))])
     tokenizer = load_tokenizer(settings)
     config = load_config(settings, tokenizer)
@@ -81,7 +81,7 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
 
 @contextmanager
 def _explained(trainer: Trainer) -> Iterator[None]:
-    """Running out of memory, and what the plugins refuse while they are set up, are mistakes."""
+    """Running out of memory, and what the plugins refuse while they are set up, are user errors."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

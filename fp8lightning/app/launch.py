@@ -19,7 +19,7 @@ from types import FrameType
 
 import torch
 
-from fp8lightning.app.errors import MISTAKE_STATUS, OUT_OF_MEMORY_ADVICE, UserError, require
+from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, USER_ERROR_STATUS, UserError, require
 from fp8lightning.app.libraries import OWN_RANKS, set_library_defaults
 from fp8lightning.app.settings import Settings
 from fp8lightning.app.signals import STOPPED_STATUS, handling
@@ -62,7 +62,7 @@ def launch(settings: Settings) -> None:
         f"The job was killed, most likely for lack of memory. {OUT_OF_MEMORY_ADVICE}",
     )
     if status:
-        how = "" if status == MISTAKE_STATUS else f" with status {status}"
+        how = "" if status == USER_ERROR_STATUS else f" with status {status}"
         raise UserError(f"the job in {settings.output_dir} ended{how}; the cause is above.")
 
 

@@ -12,7 +12,7 @@ import wandb
 from hydra.utils import instantiate
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from fp8lightning.app.errors import blame
+from fp8lightning.app.errors import as_user_error
 from fp8lightning.app.settings import Settings
 
 
@@ -26,7 +26,7 @@ def build_logger(settings: Settings, run_id: str) -> Logger | None:
         os.environ.update(WANDB_CACHE_DIR=str(folder), WANDB_DATA_DIR=str(folder / "wandb"))
         if arguments.get("offline"):
             arguments |= {"mode": "offline", "resume": None}
-    with blame("logger"):
+    with as_user_error("logger"):
         return instantiate(arguments, _convert_="all")
 
 
@@ -34,7 +34,7 @@ def build_logger(settings: Settings, run_id: str) -> Logger | None:
 def logging_to(logger: Logger | None, settings: Settings) -> Iterator[None]:
     """Open the logger's run with the settings, and close it however the job ends."""
     if logger is not None:
-        with blame("logger", "For W&B online, run `wandb login` first."):
+        with as_user_error("logger", "For W&B online, run `wandb login` first."):
             logger.log_hyperparams(asdict(settings))
     status = 1
     try:

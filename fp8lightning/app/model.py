@@ -15,7 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from fp8lightning.app.errors import blame, require, suggestion
+from fp8lightning.app.errors import as_user_error, require, suggestion
 from fp8lightning.app.settings import LoraSettings, Settings
 
 _VOCABULARY_MULTIPLE = 64
@@ -25,14 +25,14 @@ def load_config(settings: Settings, tokenizer: PreTrainedTokenizerBase) -> PreTr
     """The model's config, checked against the data. No weights are read."""
     changes = {key: value for key, value in settings.model.config.items() if value is not None}
     if name := settings.model.name:
-        with blame(
+        with as_user_error(
             f"Cannot load model={name}", "Give a Hugging Face name, a folder, or an option from --help."
         ):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         _refuse_unknown(changes, config)
         config.update(changes)
     else:
-        with blame("model.config"):
+        with as_user_error("model.config"):
             kind = changes.pop("model_type")
             _refuse_unknown(changes, AutoConfig.for_model(kind))
             from_tokenizer = {
@@ -103,7 +103,7 @@ def build_model(
     """The model, ready to train. New weights are made on `device`; pretrained ones stay on the CPU."""
     torch.manual_seed(settings.seed)
     if name := settings.model.name:
-        with torch.device("cpu"), blame(f"Cannot load the weights of model={name}"):
+        with torch.device("cpu"), as_user_error(f"Cannot load the weights of model={name}"):
             model = AutoModelForCausalLM.from_pretrained(
                 name, config=config, dtype=dtype, trust_remote_code=False
             )
@@ -111,7 +111,7 @@ def build_model(
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if settings.model.recompute:
-        with blame("model.recompute"):
+        with as_user_error("model.recompute"):
             model.activation_checkpointing_enable({"use_reentrant": False})
     if settings.lora.rank:
         model = _with_lora(model, settings.lora)
@@ -119,9 +119,9 @@ def build_model(
 
 
 def _with_lora(model: Any, lora: LoraSettings) -> Any:
-    with blame("LoRA needs PEFT", "Install it: pip install peft"):
+    with as_user_error("LoRA needs PEFT", "Install it: pip install peft"):
         from peft import LoraConfig, get_peft_model
-    with blame("lora"):
+    with as_user_error("lora"):
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,

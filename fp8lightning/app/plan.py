@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8lightning.app.configs import compose, swept_by_recipe
-from fp8lightning.app.errors import blame, require
+from fp8lightning.app.errors import as_user_error, require
 from fp8lightning.app.libraries import quiet_libraries, set_library_defaults
 from fp8lightning.app.planning.report import as_text, plan_of
 
@@ -26,7 +26,7 @@ def plan(
     link_gbps: float = LINK_GBPS,
 ) -> dict[str, Any]:
     """What `train.py plan --json` prints."""
-    with blame("Cannot read the settings"):
+    with as_user_error("Cannot read the settings"):
         settings, swept = compose([*overrides, *_NO_DATA], recipes), swept_by_recipe(overrides, recipes)
     choices = " and one of ".join(f"{key}={values}" for key, values in swept.items())
     require(not swept, f"This recipe is a sweep, and a plan is for one job. Add one of {choices}.")

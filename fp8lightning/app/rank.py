@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 
-from fp8lightning.app.errors import exit_on_mistake
+from fp8lightning.app.errors import exit_on_user_error
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     try:
-        with exit_on_mistake():
+        with exit_on_user_error():
             train(settings)
     finally:
         gc.unfreeze()  # or Triton reports leaks on exit

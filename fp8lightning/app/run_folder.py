@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.errors import UserError, as_user_error, require
 from fp8lightning.app.settings import Settings
 from fp8lightning.distributed import atomic
 from fp8lightning.formats import check_version
@@ -60,13 +60,13 @@ class RunFolder:
         """One of the folder's JSON files, or nothing if it has not been written."""
         if not file.exists():
             return {}
-        with blame(f"Cannot read {file}", "Choose another output_dir."):
+        with as_user_error(f"Cannot read {file}", "Choose another output_dir."):
             return dict(json.loads(file.read_text(encoding="utf-8")))
 
     def record(self) -> dict[str, Any]:
         record = self.read(self.record_file)
         if record:
-            with blame("Cannot use this output_dir"):
+            with as_user_error("Cannot use this output_dir"):
                 check_version(str(self.record_file), record.get("format"), FORMAT)
         return record
 

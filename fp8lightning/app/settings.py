@@ -11,7 +11,7 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from fp8lightning.app.errors import UserError, blame, require, require_choice, suggestion
+from fp8lightning.app.errors import UserError, as_user_error, require, require_choice, suggestion
 
 
 def _require_count(key: str, value: Any, least: int) -> None:
@@ -69,7 +69,7 @@ class DataSettings:
         _require_count("data.seq_len", self.seq_len, 2)
         _require_count("data.batch_size", self.batch_size, 1)
         _require_count("data.micro_batch_size", self.micro_batch_size, 1)
-        with blame("data.encoding"):
+        with as_user_error("data.encoding"):
             codecs.lookup(self.encoding)
 
     @property

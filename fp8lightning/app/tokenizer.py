@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.errors import UserError, as_user_error, require
 from fp8lightning.app.settings import Settings
 
 BYTES = "bytes"
@@ -48,7 +48,7 @@ def starts_with_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def _from_pretrained(name: str) -> PreTrainedTokenizerBase:
     advice = "Check the name in model= or data.tokenizer=. A new model can use data.tokenizer=bytes, offline."
-    with blame(f"Cannot load the tokenizer {name}", advice):
+    with as_user_error(f"Cannot load the tokenizer {name}", advice):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Given a folder with only a model's config, transformers makes up an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from fp8lightning.app.errors import blame, require_choice
+from fp8lightning.app.errors import as_user_error, require_choice
 from fp8lightning.app.libraries import OWN_RANKS
 from fp8lightning.app.schedule import accumulation
 from fp8lightning.app.settings import Settings
@@ -42,13 +42,13 @@ def build_precision(settings: Settings) -> Precision:
         arguments["device"] = device_type(settings)
     plugin = _build("precision", arguments)
     if isinstance(plugin, FP8Precision):
-        with blame("precision"):
+        with as_user_error("precision"):
             plugin.conversion.backend.check_device(torch.device(device_type(settings)))
     return plugin
 
 
 def build_trainer(settings: Settings) -> Trainer:
-    """A Trainer with no logger or callbacks yet, so that a mistake in it shows before any data is read."""
+    """A Trainer with no logger or callbacks yet, so that a wrong setting shows before any data is read."""
     plugins: list[Any] = [build_precision(settings)]
     if OWN_RANKS in os.environ:
         plugins.append(LightningEnvironment())  # else Lightning would look for SLURM's tasks
@@ -67,7 +67,7 @@ def build_trainer(settings: Settings) -> Trainer:
         "default_root_dir": settings.output_dir,
     }
     quiet = {"num_sanity_val_steps": 0, "enable_model_summary": False, "enable_autolog_hparams": False}
-    with blame("trainer"):
+    with as_user_error("trainer"):
         arguments = instantiate(quiet | settings.trainer | ours, _convert_="all")
         trainer = Trainer(**arguments, plugins=plugins, strategy=strategy, logger=False)
     trainer.accumulate_grad_batches = accumulation(settings, trainer.world_size)
@@ -77,6 +77,6 @@ def build_trainer(settings: Settings) -> Trainer:
 
 
 def _build(group: str, arguments: dict[str, Any]) -> Any:
-    with blame(group):
+    with as_user_error(group):
         options = {key: value for key, value in arguments.items() if key != "_target_"}
         return get_class(arguments["_target_"])(**options)

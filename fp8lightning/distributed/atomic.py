@@ -1,4 +1,4 @@
-"""Writing and removing files and folders so that a name only ever holds a whole one."""
+"""Writing and removing files and folders so that a name only ever holds a complete one."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
 
 
 def draft_of(path: Path) -> Path:
-    """Where `path` is written until it is whole: beside it, since only there is a rename atomic."""
+    """Where `path` is written until it is complete: beside it, since only there is a rename atomic."""
     return path.with_name(f".{path.name}.partial")
 
 

@@ -85,7 +85,7 @@ def load(
     weights_only: bool | None,
     model_only: bool = False,
 ) -> Checkpoint:
-    """Read each sharded tensor into what `allocate` returns: a whole tensor, or a DTensor for some rows.
+    """Read each sharded tensor into what `allocate` returns: a full tensor, or a DTensor for some rows.
 
     A single file is mapped into memory instead, so that taking some rows reads only those.
     """

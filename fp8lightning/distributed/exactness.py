@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from fp8lightning.distributed.agreement import Agreement
+from fp8lightning.distributed.collective_order import CollectiveOrder
 from fp8lightning.layers.weights import fp8_matrices
 
 
@@ -42,14 +42,14 @@ class GatherChoice:
             read = set(_leaves_of_torch_ops(loss))
             self._read_directly.update(shard for shard, whole in pairs if whole in read)
 
-    def agreed(self, agreement: Agreement) -> list[list[Tensor]]:
+    def agreed(self, order: CollectiveOrder) -> list[list[Tensor]]:
         """The matrices to gather as FP8, the same on every rank."""
         if not self._candidates:
             return []
         ran = {weight for matrix, weights in self._layers if matrix.has_run for weight in weights}
         suitable = [self._watched and weights[0] in ran for weights in self._candidates]
         spoilt = [not self._read_directly.isdisjoint(weights) for weights in self._candidates]
-        flags, count = agreement.on_any_rank(suitable + spoilt), len(self._candidates)
+        flags, count = order.on_any_rank(suitable + spoilt), len(self._candidates)
         return [weights for i, weights in enumerate(self._candidates) if flags[i] and not flags[count + i]]
 
 

@@ -12,7 +12,7 @@ from fp8lightning.backends.blocks import find_blocks
 Slot = tuple[dict[str, Tensor | None], str]  # a module's `_parameters` or `_buffers`, and a key in it
 
 
-def materialize_whole(model: nn.Module, device: torch.device, restoring: bool = False) -> None:
+def materialize_unsharded(model: nn.Module, device: torch.device, restoring: bool = False) -> None:
     """Block by block, as when sharding, so that one seed gives the same weights under every strategy."""
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         for part in (*find_blocks(model), model):

@@ -1,4 +1,4 @@
-"""Reading the files of `torch.distributed.checkpoint` without trusting that they are whole or harmless."""
+"""Reading the files of `torch.distributed.checkpoint` without trusting that they are complete or harmless."""
 
 import pickle
 from pathlib import Path
@@ -26,7 +26,7 @@ class ShardReader(dcp.FileSystemReader):
             if not file.is_file() or file.stat().st_size < end:
                 raise OSError(
                     f"{file} is missing or cut short. All ranks must save to one shared file system, "
-                    "and a checkpoint folder must be copied whole"
+                    "and a checkpoint folder must be copied in full"
                 )
         return metadata
 

@@ -1,7 +1,7 @@
-"""ZeRO stages 1 to 3 on FSDP2: which weights are whole, and when.
+"""ZeRO stages 1 to 3 on FSDP2: which weights are unsharded, and when.
 
-FSDP2 splits, gathers and frees the weights. Stages 1 and 2 keep them whole from their first use until the
-optimizer step; stage 3 frees each block after each use. Gradients go their own way, in `scattered`.
+FSDP2 shards, all-gathers and frees the weights. Stages 1 and 2 keep them unsharded from their first use
+until the optimizer step; stage 3 frees each block after each use. `sharded_gradients` reduces the gradients.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,9 +17,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from fp8lightning.backends.blocks import BlockNames, find_blocks
-from fp8lightning.distributed.agreement import Agreement, Task
+from fp8lightning.distributed.all_gather import WeightAllGather, WeightScales
+from fp8lightning.distributed.collective_order import CollectiveOrder, Task
 from fp8lightning.distributed.exactness import GatherChoice
-from fp8lightning.distributed.gather import WeightGather, WeightScales
 from fp8lightning.distributed.materialize import materialize
 from fp8lightning.distributed.units import Scalars, Unit, make_equal, start
 from fp8lightning.layers.weights import fp8_matrices
@@ -61,7 +61,7 @@ class Sharding:
         self.replicas = mesh.size() // self.shard_group.size()
 
         modules = find_blocks(model, blocks)
-        for module in (*modules, model):  # one at a time, so that only one is ever whole on the device
+        for module in (*modules, model):  # one at a time, so that the device holds only one in full
             materialize(model, module, device, restoring)
             module.to(device)
             make_equal(module)
@@ -72,20 +72,20 @@ class Sharding:
         self.units = [Unit(module) for module in (model, *modules)]
         self.scalars = Scalars(model, self.mesh)
         start(model)
-        self.scalars.release()
-        model.register_forward_pre_hook(self._gather_scalars)
+        self.scalars.reshard()
+        model.register_forward_pre_hook(self._unshard_scalars)
 
-        self.agreement = Agreement(len(self.units) + 1, static_graph, timeout)
+        self.order = CollectiveOrder(len(self.units) + 1, static_graph, timeout)
         self._scales = WeightScales(self.shard_group)
         self._choice = GatherChoice(model, enabled=False)
-        self._gathers = [
-            WeightGather(unit, index, self.shard_group, self._scales, self.agreement)
+        self._all_gathers = [
+            WeightAllGather(unit, index, self.shard_group, self._scales, self.order)
             for index, unit in enumerate(self.units)
         ]
-        for unit, gather in zip(self.units, self._gathers, strict=True):
+        for unit, gather in zip(self.units, self._all_gathers, strict=True):
             cast(FSDPModule, unit.module).set_custom_all_gather(gather)  # type: ignore[arg-type]
-        for task in (Task.FORWARD_GATHER, Task.BACKWARD_GATHER):
-            self.agreement.helpers[task] = self._help_gather
+        for task in (Task.FORWARD_ALL_GATHER, Task.BACKWARD_ALL_GATHER):
+            self.order.helpers[task] = self._help_all_gather
         self._trainable = {shard: shard.requires_grad for unit in self.parts for shard in unit.shards}
         self._measured = False
         self.stage = 3
@@ -98,7 +98,7 @@ class Sharding:
     def configure(self, stage: int, fp8_gather: bool) -> None:
         """Set what may differ from one run on this model to the next."""
         self.stage = stage
-        self.release()
+        self.reshard()
         for unit in self.units:
             module = cast(FSDPModule, unit.module)
             frees = stage == 3 and unit is not self.units[0]
@@ -109,25 +109,25 @@ class Sharding:
             matrix.cache = stage < 3
 
     def refresh(self) -> None:
-        """Before a step method, on all ranks. The first after `release` takes the weights' scales."""
+        """Before a step method, on all ranks. The first after `reshard` takes the weights' scales."""
         self.sync_trainable()
         if not self._measured:
-            self.release()  # a forward pass outside the steps may have gathered
-            self.agreement.settle()
-            self._scales.measure(self._choice.agreed(self.agreement))
+            self.reshard()  # a forward pass outside the steps may have all-gathered
+            self.order.settle()
+            self._scales.measure(self._choice.agreed(self.order))
             self._measured = True
             self._mark_ready()
-        self.scalars.gather()
+        self.scalars.unshard()
 
     def watch(self, loss: Tensor) -> None:
         """Before a backward pass: learn which weights are read by more than their FP8 matmuls."""
         self._choice.watch(loss, (pair for unit in self.units for pair in unit.pairs()))
 
-    def release(self) -> None:
-        """Drop every whole weight, and the scales: the shards are about to be read or changed."""
+    def reshard(self) -> None:
+        """Drop every unsharded weight, and the scales: the shards are about to be read or changed."""
         self.sync_trainable()
         for part in self.parts:
-            part.release()
+            part.reshard()
         self._scales.clear()
         self._scales.ready = None
         self._measured = False
@@ -141,26 +141,26 @@ class Sharding:
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """The same for a block of code, after which the model is sharded again."""
-        self.release()
+        self.reshard()
         self.refresh()
         self.units[0].enter()
         yield
         self.units[0].leave(None)
-        self.agreement.settle()
-        self.release()
+        self.order.settle()
+        self.reshard()
 
-    def gather_root(self) -> None:
-        """Continue a step method after `release`."""
+    def unshard_root(self) -> None:
+        """Continue a step method after `reshard`."""
         self.refresh()
-        self.units[0].gather()
+        self.units[0].unshard()
 
     def sync_trainable(self) -> None:
-        """Freezing reaches a shard through the optimizer, or the whole through the module. Pass it on."""
+        """Freezing reaches a shard through the optimizer, or a full weight through the module. Match them."""
         for part in self.parts:
-            for shard, whole in part.pairs():
+            for shard, full in part.pairs():
                 was = self._trainable[shard]
-                if shard.requires_grad != was or whole.requires_grad != was:
-                    self._trainable[shard] = shard.requires_grad = whole.requires_grad = not was
+                if shard.requires_grad != was or full.requires_grad != was:
+                    self._trainable[shard] = shard.requires_grad = full.requires_grad = not was
 
     def sync_trainable_after(self, method_name: str) -> None:
         """For a method of the model that freezes or unfreezes shards in the middle of a step."""
@@ -178,16 +178,16 @@ class Sharding:
         if self.device.type == "cuda":
             self._scales.ready = torch.cuda.current_stream(self.device).record_event()
 
-    def _gather_scalars(self, *_: Any) -> None:
-        self.scalars.gather()
+    def _unshard_scalars(self, *_: Any) -> None:
+        self.scalars.unshard()
 
-    def _help_gather(self, index: int) -> None:
-        self._gathers[index].run()
+    def _help_all_gather(self, index: int) -> None:
+        self._all_gathers[index].run()
 
 
 @torch.compiler.disable
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """FSDP2 gathers for backward in a hook on a block's output. Changing a view in place would drop it."""
+    """FSDP2 all-gathers for backward in a hook on a block's output, which editing a view would drop."""
 
     def own(value: Any) -> Any:
         is_view = isinstance(value, Tensor) and value.requires_grad and value._base is not None

@@ -27,9 +27,9 @@ def empty_on_host(mesh: DeviceMesh, shape: torch.Size, dtype: torch.dtype) -> Te
 
 
 def split_like(param: Tensor, value: Any) -> Any:
-    """A whole tensor with the parameter's rows, as this rank's shard of it. Anything else as it is."""
-    is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
-    if isinstance(param, DTensor) and is_whole and value.shape[:1] == param.shape[:1]:
+    """A full tensor with the parameter's rows, as this rank's shard of it. Anything else as it is."""
+    is_full = isinstance(value, Tensor) and not isinstance(value, DTensor)
+    if isinstance(param, DTensor) and is_full and value.shape[:1] == param.shape[:1]:
         return sharded_like(own_rows(value, param), param)
     return value
 
@@ -45,7 +45,7 @@ def split_weights(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    """Load state that was saved whole or in any number of shards."""
+    """Load state that was saved unsharded or in any number of shards."""
     params = {
         key: param
         for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False)
@@ -83,11 +83,11 @@ class MaskedAssignment(TorchFunctionMode):
 
 
 @torch.no_grad()
-def whole_weights(weights: Mapping[str, Any], keeps: bool) -> dict[str, Any]:
-    """Gather one tensor at a time, keeping ties. A rank that `keeps` nothing gets an empty dictionary."""
-    wholes: dict[int, Tensor | None] = {}
+def full_weights(weights: Mapping[str, Any], keeps: bool) -> dict[str, Any]:
+    """All-gather one tensor at a time, keeping ties. A rank that `keeps` nothing gets an empty dictionary."""
+    gathered: dict[int, Tensor | None] = {}
     for value in weights.values():
-        if isinstance(value, Tensor) and id(value) not in wholes:
-            whole = value.full_tensor() if isinstance(value, DTensor) else value
-            wholes[id(value)] = whole.detach().to("cpu") if keeps else None
-    return {key: wholes.get(id(value), value) for key, value in weights.items()} if keeps else {}
+        if isinstance(value, Tensor) and id(value) not in gathered:
+            full = value.full_tensor() if isinstance(value, DTensor) else value
+            gathered[id(value)] = full.detach().to("cpu") if keeps else None
+    return {key: gathered.get(id(value), value) for key, value in weights.items()} if keeps else {}

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 
 class Unit:
-    """Parameters that are gathered together.
+    """Parameters that are all-gathered together.
 
-    Each exists twice: the shard, which the optimizer steps, and the whole, which autograd differentiates.
-    The module holds one or the other.
+    Each exists twice: the shard, which the optimizer steps, and the unsharded parameter, which autograd
+    differentiates. The module holds one or the other.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -32,7 +32,7 @@ class Unit:
         return [param._sharded_param_data for param in self._params]
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """(shard, whole), once the unit has been gathered."""
+        """(shard, unsharded parameter), once the unit has been all-gathered."""
         return [(p.sharded_param, p._unsharded_param) for p in self._params if hasattr(p, "_unsharded_param")]
 
     def enter(self) -> None:
@@ -43,18 +43,18 @@ class Unit:
         self.enter()  # if the code called the module, FSDP2 took that for the end, and would now free it
         return self._state._post_forward(self.module, (), output)
 
-    def gather(self) -> None:
+    def unshard(self) -> None:
         if self._group:
             self._group.unshard()
             self._group.wait_for_unshard()
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         if self._group:
-            self._group._to_sharded()  # `reshard` does nothing while the unit is in its forward pass
+            self._group._to_sharded()  # its `reshard` does nothing while the unit is in its forward pass
 
 
 class Scalars:
-    """The 0-dim parameters, which FSDP2 refuses. Every rank keeps them whole.
+    """The 0-dim parameters, which FSDP2 refuses. Every rank keeps them unsharded.
 
     The optimizer gets each as a DTensor over the same memory, since foreach kernels take no mix of kinds.
     """
@@ -63,24 +63,24 @@ class Scalars:
         slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p is not None]
         self._slots = [(module, name, param) for module, name, param in slots if param.ndim == 0]
         self._shards: dict[Tensor, nn.Parameter] = {}
-        for _, _, whole in self._slots:
-            shard = DTensor.from_local(whole.detach(), mesh, [Replicate()] * mesh.ndim)
-            self._shards.setdefault(whole, nn.Parameter(shard, whole.requires_grad))
+        for _, _, full in self._slots:
+            shard = DTensor.from_local(full.detach(), mesh, [Replicate()] * mesh.ndim)
+            self._shards.setdefault(full, nn.Parameter(shard, full.requires_grad))
 
     @property
     def shards(self) -> list[Tensor]:
         return list(self._shards.values())
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(shard, whole) for whole, shard in self._shards.items()]
+        return [(shard, full) for full, shard in self._shards.items()]
 
-    def gather(self) -> None:
-        for module, name, whole in self._slots:
-            module._parameters[name] = whole
+    def unshard(self) -> None:
+        for module, name, full in self._slots:
+            module._parameters[name] = full
 
-    def release(self) -> None:
-        for module, name, whole in self._slots:
-            module._parameters[name] = self._shards[whole]
+    def reshard(self) -> None:
+        for module, name, full in self._slots:
+            module._parameters[name] = self._shards[full]
 
 
 def start(root: nn.Module) -> None:

@@ -20,9 +20,9 @@ VERSION_KEY = "fp8_state_version"
 class FP8Adam(torch.optim.Adam):
     """`torch.optim.Adam` with both moments in about 2.1 bytes a parameter, and the same arguments.
 
-    A bf16 or fp16 weight gets 8 more bits here, so it needs no fp32 copy. With `offload`, the state lives
-    on the host. `foreach`, `capturable` and `fused` choose among torch's implementations, so they do not
-    change the step. Three optional attributes are read in each step, after the closure has run:
+    A bf16 or fp16 weight gets 8 more bits here, so it needs no master weight. With `offload`, the state
+    lives on the host. `foreach`, `capturable` and `fused` choose among torch's implementations, so they do
+    not change the step. Three optional attributes are read in each step, after the closure has run:
 
     - `grad_scale`: a scalar tensor by which the gradients are divided.
     - `found_inf`: a scalar tensor; if it is not zero, weights, state and step counts stay as they are.
@@ -94,10 +94,10 @@ class FP8Adam(torch.optim.Adam):
                     self._state_of(param, group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what FP8Adam or `torch.optim.Adam` saved. Whole tensors are cut to this rank's shard."""
+        """Load what FP8Adam or `torch.optim.Adam` saved. Full tensors are cut to this rank's shard."""
         states: dict[Tensor, Any] = {}
 
-        # torch would cast the codes to the weight's dtype, so the state goes round it, between the
+        # torch would cast the FP8 values to the weight's dtype, so the state goes round it, between the
         # user's hooks.
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             states.update(self._build_saved_states(saved))

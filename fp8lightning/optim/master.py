@@ -1,4 +1,4 @@
-"""Stepping 16-bit weights on fp32 copies, with any optimizer."""
+"""fp32 master weights for 16-bit weights, with any optimizer."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from fp8lightning.optim import shards
 from fp8lightning.optim.adam import FP8Adam
 
-COPY_KEY = "fp32_copy"
-_NARROW = (torch.bfloat16, torch.float16)
+MASTER_WEIGHT_KEY = "fp32_copy"
+_16_BIT = (torch.bfloat16, torch.float16)
 
 
 def keep_fp32_copies(optimizer: Optimizer) -> None:
-    """Make `optimizer` step 16-bit weights on fp32 copies, and take gradients of any dtype.
+    """Make `optimizer` keep fp32 master weights for 16-bit weights, and take gradients of any dtype.
 
     Call it before `load_state_dict`. It changes nothing for a weight that needs neither, nor for FP8Adam.
     """
-    if isinstance(optimizer, FP8Adam) or hasattr(optimizer.step, "keeps_fp32_copies"):
+    if isinstance(optimizer, FP8Adam) or hasattr(optimizer.step, "keeps_master_weights"):
         return
     plain_step, plain_load = optimizer.step, optimizer.load_state_dict
 
@@ -37,21 +37,21 @@ def keep_fp32_copies(optimizer: Optimizer) -> None:
         with _StandIns(self).in_place_for_loading():
             plain_load(state_dict)
 
-    step.keeps_fp32_copies = True  # type: ignore[attr-defined]
+    step.keeps_master_weights = True  # type: ignore[attr-defined]
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
     optimizer.load_state_dict = MethodType(load_state_dict, optimizer)  # type: ignore[method-assign]
 
 
-def drop_fp32_copies(optimizer: Optimizer) -> None:
-    """Forget the copies and their way of loading. The caller replaces `optimizer.step`."""
-    if hasattr(optimizer.step, "keeps_fp32_copies"):
+def drop_master_weights(optimizer: Optimizer) -> None:
+    """Forget the master weights and their way of loading. The caller replaces `optimizer.step`."""
+    if hasattr(optimizer.step, "keeps_master_weights"):
         del optimizer.load_state_dict
     for state in optimizer.state.values():
-        state.pop(COPY_KEY, None)
+        state.pop(MASTER_WEIGHT_KEY, None)
 
 
 class _StandIns:
-    """Wide tensors that take the weights' places in an optimizer's groups and state, for one call."""
+    """Tensors that take the weights' places in an optimizer's groups and state, for one call."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -78,22 +78,22 @@ class _StandIns:
 
     @contextmanager
     def in_place_for_loading(self) -> Iterator[None]:
-        narrow = [weight for weight in self._params() if weight.dtype in _NARROW]
+        halves = [weight for weight in self._params() if weight.dtype in _16_BIT]
         # Only their dtype and device are read.
-        wide = {weight: shards.local(weight).new_empty(0, dtype=torch.float32) for weight in narrow}
-        self._replace(wide)
+        masters = {weight: shards.local(weight).new_empty(0, dtype=torch.float32) for weight in halves}
+        self._replace(masters)
         try:
             yield
         finally:
-            self._replace({stand_in: weight for weight, stand_in in wide.items()})
+            self._replace({stand_in: weight for weight, stand_in in masters.items()})
 
     @torch.no_grad()
     def _enter(self) -> None:
         stand_ins = {}
         for weight in self._params():
             grad = weight.grad
-            if weight.dtype in _NARROW and (weight.requires_grad or grad is not None):
-                stand_in = self._take_copy(weight)
+            if weight.dtype in _16_BIT and (weight.requires_grad or grad is not None):
+                stand_in = self._take_master(weight)
             elif grad is not None and grad.dtype != weight.dtype:
                 stand_in = weight.detach()
             else:
@@ -109,23 +109,23 @@ class _StandIns:
         self._replace(self.weights)
         for stand_in, weight in self.weights.items():
             stand_in.grad = None
-            if weight.dtype in _NARROW:
+            if weight.dtype in _16_BIT:
                 weight.copy_(stand_in)
-                self.optimizer.state[weight][COPY_KEY] = stand_in.detach()
+                self.optimizer.state[weight][MASTER_WEIGHT_KEY] = stand_in.detach()
         self.weights = {}
 
-    def _take_copy(self, weight: Tensor) -> Tensor:
+    def _take_master(self, weight: Tensor) -> Tensor:
         """Out of the state for now, because optimizers take an empty state for their first step."""
         state = self.optimizer.state[weight]
-        copy = state.pop(COPY_KEY, None)
-        if copy is None or copy.dtype != torch.float32:
-            # State from before the first copy, such as Adagrad's sums, has the weight's dtype.
-            state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _NARROW})
+        master = state.pop(MASTER_WEIGHT_KEY, None)
+        if master is None or master.dtype != torch.float32:
+            # State from before the master weight, such as Adagrad's sums, has the weight's dtype.
+            state.update({k: v.float() for k, v in state.items() if getattr(v, "dtype", None) in _16_BIT})
             return weight.float()
-        # Where the weight is no longer the copy's rounding, someone has overwritten it, and it wins.
-        wide, narrow = shards.local(copy), shards.local(weight)
-        torch.where(wide.to(narrow.dtype) == narrow, wide, narrow, out=wide)
-        return copy
+        # Where the weight is no longer the rounded master weight, it was overwritten, and it wins.
+        fp32, half = shards.local(master), shards.local(weight)
+        torch.where(fp32.to(half.dtype) == half, fp32, half, out=fp32)
+        return master
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]

@@ -22,14 +22,14 @@ def rows_on_rank(rows: int, ranks: int, rank: int) -> range:
     return range(min(rows, rank * most), min(rows, (rank + 1) * most))
 
 
-def keeps_rows_whole(param: Tensor) -> bool:
+def splits_only_rows(param: Tensor) -> bool:
     return not isinstance(param, DTensor) or all(
         place.is_replicate() or (type(place) is Shard and place.dim == 0) for place in param.placements
     )
 
 
 def first_row(param: Tensor) -> int:
-    """The row of the whole parameter at which this rank's shard starts."""
+    """The row of the full parameter at which this rank's shard starts."""
     if not isinstance(param, DTensor):
         return 0
     mesh, start, rows = param.device_mesh, 0, param.shape[0] if param.ndim else 1
@@ -46,7 +46,7 @@ def first_index(param: Tensor) -> int:
 
 
 def own_rows(tensor: Tensor, param: Tensor) -> Tensor:
-    """The rows of `tensor`, whole or distributed, that belong to this rank's shard of `param`."""
+    """The rows of `tensor`, full or distributed, that belong to this rank's shard of `param`."""
     if not isinstance(param, DTensor):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     if not isinstance(tensor, DTensor):
@@ -61,8 +61,6 @@ def sharded_like(rows: Tensor, param: Tensor) -> Tensor:
     if not isinstance(param, DTensor):
         return rows
     # Not `DTensor.from_local`: it would move offloaded state back to the mesh's device.
-    whole = torch.empty(param.shape[:1] + rows.shape[1:], device="meta")
-    spec = DTensorSpec(
-        param.device_mesh, param.placements, TensorMeta(whole.shape, whole.stride(), rows.dtype)
-    )
+    full = torch.empty(param.shape[:1] + rows.shape[1:], device="meta")
+    spec = DTensorSpec(param.device_mesh, param.placements, TensorMeta(full.shape, full.stride(), rows.dtype))
     return DTensor(rows, spec, requires_grad=False)

@@ -20,7 +20,7 @@ def unsupported(param: Tensor) -> str | None:
     """Why FP8Adam cannot step this parameter, if it cannot."""
     if param.dtype not in (torch.float32, *fmt.WEIGHT_LAYOUTS):
         return f"its dtype is {param.dtype}, not float32, bfloat16 or float16"
-    if not shards.keeps_rows_whole(param):
+    if not shards.splits_only_rows(param):
         return f"it is placed as {param.placements}, not replicated or Shard(0)"  # type: ignore[attr-defined]
     return None
 
@@ -33,19 +33,19 @@ def state_layout(param: Tensor, amsgrad: bool) -> dict[str, tuple[torch.Size, to
             f"Give that parameter to torch.optim.Adam or AdamW instead."
         )
     shape, width = param.shape, math.prod(param.shape[1:])
-    coded = shape.numel() >= MIN_FP8_SIZE and width >= MIN_FP8_WIDTH
-    layout = dict.fromkeys(("momentum", "rms"), (shape, fmt.CODE_DTYPE if coded else torch.float32))
-    if coded:
+    is_fp8 = shape.numel() >= MIN_FP8_SIZE and width >= MIN_FP8_WIDTH
+    layout = dict.fromkeys(("momentum", "rms"), (shape, fmt.CODE_DTYPE if is_fp8 else torch.float32))
+    if is_fp8:
         layout["scales"] = torch.Size((shape[0], math.ceil(width / fmt.BLOCK), 3)), torch.float32
     if amsgrad:  # a maximum does not pile up rounding errors, so bf16 is enough
-        layout["peak_rms"] = shape, torch.bfloat16 if coded else torch.float32
+        layout["peak_rms"] = shape, torch.bfloat16 if is_fp8 else torch.float32
     if param.dtype in fmt.WEIGHT_LAYOUTS:
         layout["low_bits"] = shape, torch.int8
     return layout
 
 
 def build_state(param: Tensor, amsgrad: bool, offload: bool, saved: Mapping[str, Any]) -> dict[str, Tensor]:
-    """New state that continues `saved`: ours or torch.optim.Adam's, sharded or whole, or empty."""
+    """New state that continues `saved`: ours or torch.optim.Adam's, sharded or full, or empty."""
     layout = state_layout(param, amsgrad)
     weight = shards.local(param)
     device = _home(weight, offload)

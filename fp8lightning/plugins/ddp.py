@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.gradients import Gradients
-from fp8lightning.distributed.replicated import ReplicatedGradients
+from fp8lightning.distributed.replicated_gradients import ReplicatedGradients
 from fp8lightning.plugins.strategy import DEFAULT_TIMEOUT, FP8Strategy, StartMethod
 
 
@@ -21,7 +21,7 @@ class FP8DDPStrategy(FP8Strategy):
 
     Args:
         accumulate_dtype: Holds the sum over micro-batches: float32, bfloat16 or float16.
-        reduce_dtype: Goes on the wire, once per optimizer step: the same three, or float8_e4m3fn.
+        reduce_dtype: The communication dtype, once per optimizer step: the same three, or float8_e4m3fn.
         find_unused_parameters: Allow parameters that a backward pass does not reach. By default, only under
             manual optimization.
         timeout: How long a collective may wait.

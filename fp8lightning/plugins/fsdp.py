@@ -21,7 +21,7 @@ from fp8lightning.distributed import checkpoint as checkpoints
 from fp8lightning.distributed import states
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.gradients import Gradients
-from fp8lightning.distributed.scattered import ScatteredGradients
+from fp8lightning.distributed.sharded_gradients import ShardedGradients
 from fp8lightning.distributed.sharding import Sharding, shard_mesh, sharding_of
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.plugins.checkpoint_io import local_path
@@ -34,13 +34,13 @@ class FP8FSDPStrategy(FP8Strategy):
 
     Args:
         accumulate_dtype: Holds the sum over micro-batches: float32, bfloat16 or float16.
-        reduce_dtype: Goes on the wire: the same three, or float8_e4m3fn.
+        reduce_dtype: The communication dtype of gradients: the same three, or float8_e4m3fn.
         stage: 1 shards the optimizer's state, 2 also the gradients, 3 also the weights.
         replicas: Shard over `world_size / replicas` neighbouring ranks, and replicate across those groups.
         offload: Keep gradients and optimizer state on the host.
-        blocks: The modules to gather one at a time: classes, class names or globs over module names.
+        blocks: The modules to all-gather one at a time: classes, class names or globs over module names.
             By default, the members of the model's outermost lists.
-        fp8_gather: Gather weights as FP8 where that changes no result.
+        fp8_gather: All-gather weights as FP8 where that changes no result.
         static_graph: A promise that all ranks use the same parameters in every step, so they need not check.
         find_unused_parameters: Accepted as in DDP, and without effect: unused parameters always work.
         timeout: How long a collective may wait.
@@ -134,7 +134,7 @@ class FP8FSDPStrategy(FP8Strategy):
         for callback in self.module.trainer.callbacks if ranks > 1 else ():  # type: ignore[attr-defined]
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
                 raise ValueError(
-                    f"{type(callback).__name__} needs whole weights. Use FP8DDPStrategy with it."
+                    f"{type(callback).__name__} needs unsharded weights. Use FP8DDPStrategy with it."
                 )
         super().setup_environment()
 
@@ -169,7 +169,7 @@ class FP8FSDPStrategy(FP8Strategy):
             for toggle in ("toggle_optimizer", "untoggle_optimizer"):
                 self._sharding.sync_trainable_after(toggle)
         self._sharding.configure(self.stage, self.fp8_gather)
-        # FSDP2 reuses the tensors of its first gather for ever. Made in inference mode, they cannot train.
+        # FSDP2 reuses the tensors of its first all-gather. Made in inference mode, they cannot train.
         trainer = self.module.trainer
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
@@ -177,7 +177,7 @@ class FP8FSDPStrategy(FP8Strategy):
     @override
     def _reduced_gradients(self, totals: Accumulator) -> Gradients:
         assert self._sharding is not None
-        return ScatteredGradients(
+        return ShardedGradients(
             self._sharding, totals, self.reduce_dtype, not self.module.automatic_optimization
         )
 
@@ -188,7 +188,7 @@ class FP8FSDPStrategy(FP8Strategy):
             return
         # The shards stay on their devices, for the next call.
         self._close_gradients()
-        self._release()
+        self._reshard()
         assert self.cluster_environment is not None and self.accelerator is not None
         for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             plugin.teardown()
@@ -197,8 +197,8 @@ class FP8FSDPStrategy(FP8Strategy):
     def on_exception(self, exception: BaseException) -> None:
         if "DTensor" in str(exception):
             exception.add_note(
-                "FP8FSDPStrategy: a block's weights are whole only inside that block's forward, and the "
-                "others only inside the step methods. Name modules that are called as a whole with "
+                "FP8FSDPStrategy: a block's weights are unsharded only inside that block's forward, and "
+                "the others only inside the step methods. Name modules whose own forward is called with "
                 "blocks=[...], or wrap the code in `with trainer.strategy.gathered():`."
             )
 
@@ -230,15 +230,15 @@ class FP8FSDPStrategy(FP8Strategy):
         if self._sharding is not None:
             self._sharding.watch(closure_loss)
 
-    def _release(self) -> None:
+    def _reshard(self) -> None:
         if self._sharding is not None:
-            self._sharding.release()
+            self._sharding.reshard()
 
     @override
     def _after_last_backward(self, optimizer: Optimizer | None) -> None:
         assert self._gradients is not None
         if self.module.automatic_optimization:
-            self._release()  # hooks find the gradients on `module.parameters()`
+            self._reshard()  # hooks find the gradients on `module.parameters()`
             optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
             if self.offload and isinstance(optimizer, FP8Adam) and self._clips_on_host():
                 params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -252,7 +252,7 @@ class FP8FSDPStrategy(FP8Strategy):
     @override
     def _before_update(self, optimizer: Optimizer) -> None:
         super()._before_update(optimizer)
-        self._release()
+        self._reshard()
         if self.offload and not isinstance(optimizer, FP8Adam):
             states.move_state(optimizer, self.root_device)
 
@@ -270,25 +270,25 @@ class FP8FSDPStrategy(FP8Strategy):
             self._place_state(optimizer)
             if isinstance(optimizer, FP8Adam):
                 optimizer.gradients = None
-        self._release()
+        self._reshard()
         if self._sharding is not None and not self.module.automatic_optimization:
-            self._sharding.gather_root()  # `training_step` goes on
+            self._sharding.unshard_root()  # `training_step` goes on
         return result
 
     @override
     def _settle(self) -> None:
         if self._sharding is not None:
-            self._sharding.agreement.settle()
+            self._sharding.order.settle()
 
     def _start_loop(self) -> None:
         if self._sharding is not None:
             self._settle()
-            self._sharding.release()  # a callback may have changed the weights
+            self._sharding.reshard()  # a callback may have changed the weights
             self._sharding.refresh()  # now, as a rank may have no batch
 
     def _end_loop(self) -> None:
         self._settle()
-        self._release()
+        self._reshard()
 
     on_validation_start = on_test_start = on_predict_start = _start_loop
     on_validation_end = on_test_end = on_predict_end = _end_loop

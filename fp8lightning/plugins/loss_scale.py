@@ -22,7 +22,7 @@ class LossScale:
         self.good_steps = torch.zeros((), dtype=torch.int32)
         self._overflowed: Tensor | None = None
         self._unscaled: set[int] = set()
-        self._widened: list[Tensor] = []
+        self._upcast: list[Tensor] = []
 
     def scaled(self, loss: Tensor) -> Tensor:
         self.scale, self.good_steps = self.scale.to(loss.device), self.good_steps.to(loss.device)
@@ -46,13 +46,13 @@ class LossScale:
         for param in (param for group in optimizer.param_groups for param in group["params"]):
             if param.grad is not None and param.grad.dtype == torch.float16:  # it would lose small values
                 set_grad(param, param.grad.float())
-                self._widened.append(param)
+                self._upcast.append(param)
         divide(gradients_of(optimizer), self.scale)
 
     def after_step(self, overflowed: Tensor) -> None:
         self._overflowed = overflowed if self._overflowed is None else self._overflowed | overflowed
-        while self._widened:
-            set_grad(self._widened.pop(), None)
+        while self._upcast:
+            set_grad(self._upcast.pop(), None)
 
 
 @torch.no_grad()

@@ -11,10 +11,10 @@ from fp8lightning.backends.report import announce
 from fp8lightning.distributed.norm import global_norm, gradients_of
 from fp8lightning.formats import check_version
 from fp8lightning.optim.adam import FP8Adam
+from fp8lightning.optim.conversion import make_fp8, why_not_fp8
 from fp8lightning.optim.master import keep_fp32_copies
-from fp8lightning.optim.twin import make_fp8, why_not_fp8
 from fp8lightning.plugins.loss_scale import LossScale, divide, key_of
-from fp8lightning.plugins.skip_run import SkipRun
+from fp8lightning.plugins.skipped_steps import ConsecutiveSkips
 
 STATE_VERSION = 1
 
@@ -34,7 +34,7 @@ class StepGuard:
         self.scales_loss = False
         self.grad_norm: Tensor | None = None  # of the last step, before clipping
         self._skipped = torch.zeros((), dtype=torch.int64)
-        self._runs: dict[int, SkipRun] = {}  # one for each optimizer
+        self._runs: dict[int, ConsecutiveSkips] = {}  # one for each optimizer
         self._clipped_norms: dict[int, Tensor] = {}
         self._divisor: Tensor | None = None
 
@@ -83,7 +83,7 @@ class StepGuard:
         self, optimizer: Optimizer, model: nn.Module, closure: Callable[[], Any] | None, **kwargs: Any
     ) -> Any:
         """Run the closure, which leaves the gradients ready, and step unless they are non-finite."""
-        run = self._runs.setdefault(key_of(optimizer), SkipRun())
+        run = self._runs.setdefault(key_of(optimizer), ConsecutiveSkips())
         result, bad = None, None
 
         def checked_closure() -> Any:

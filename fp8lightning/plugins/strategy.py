@@ -19,7 +19,7 @@ from fp8lightning.distributed import checkpoint as checkpoints
 from fp8lightning.distributed import states
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.gradients import Gradients
-from fp8lightning.distributed.materialize import materialize_whole
+from fp8lightning.distributed.materialize import materialize_unsharded
 from fp8lightning.ops.dtypes import WIDE, WIRE, dtype_named
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.master import keep_fp32_copies
@@ -54,8 +54,8 @@ class FP8Strategy(DDPStrategy):
         return self.module.trainer.state.fn == TrainerFn.FITTING
 
     def full_state_dict(self) -> dict[str, Any]:
-        """Call it on all ranks. Rank 0 gets the module's whole weights on its CPU, and the others `{}`."""
-        return states.whole_weights(self.module.state_dict(keep_vars=True), self.is_global_zero)
+        """Call it on all ranks. Rank 0 gets the module's full weights on its CPU, and the others `{}`."""
+        return states.full_weights(self.module.state_dict(keep_vars=True), self.is_global_zero)
 
     def gradient_sums(self) -> list[Tensor]:
         """This rank's sums over the step's micro-batches so far, other than those that `.grad` holds."""
@@ -99,7 +99,7 @@ class FP8Strategy(DDPStrategy):
             self._place_state(optimizer)
 
     def _prepare_model(self, restoring: bool = False) -> None:
-        """Convert, then place: layers are chosen, and weights narrowed, while they are whole or on meta."""
+        """Convert, then place: layers are chosen, and weights cast, while unsharded or on meta."""
         if self._model_is_ready:
             return
         self.precision_plugin.convert_module(self.module)
@@ -112,7 +112,7 @@ class FP8Strategy(DDPStrategy):
                 "This model is sharded, and runs only under FP8FSDPStrategy on the same devices. To use it "
                 "elsewhere, load a checkpoint or `strategy.full_state_dict()` into a new model."
             )
-        materialize_whole(self.module, self.root_device, restoring)
+        materialize_unsharded(self.module, self.root_device, restoring)
         self.model_to_device()
 
     def _reduced_gradients(self, totals: Accumulator) -> Gradients:
@@ -201,12 +201,12 @@ class FP8Strategy(DDPStrategy):
         model: pl.LightningModule | nn.Module | None = None,
         **kwargs: Any,
     ) -> Any:
-        def closure_with_whole_gradients() -> Any:
+        def closure_with_reduced_gradients() -> Any:
             loss = closure()
             self._before_update(optimizer)
             return loss
 
-        return Strategy.optimizer_step(self, optimizer, closure_with_whole_gradients, model, **kwargs)
+        return Strategy.optimizer_step(self, optimizer, closure_with_reduced_gradients, model, **kwargs)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         assert self._gradients is not None

@@ -16,14 +16,14 @@ from bench import workloads
 from bench.clock import Clock
 from bench.options import LLAMAS, PEERS, Peer
 from fp8lightning import FP8AdamW
-from fp8lightning.app.errors import blame
+from fp8lightning.app.errors import as_user_error
 
 _INSTALL = "Install the peers: pip install '.[peers]'"
 
 
 def make_optimizer(kind: str, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     if kind == "flashoptim":
-        with blame("flashoptim", _INSTALL):
+        with as_user_error("flashoptim", _INSTALL):
             from flashoptim import FlashAdamW
         return FlashAdamW(parameters, **workloads.ADAMW)
     if kind == "torchao":
@@ -51,7 +51,7 @@ class LlamaLoss(OwnLoss):
         super().__init__(model)
         self.liger = None
         if peer.loss == "liger":
-            with blame("liger-kernel", _INSTALL):
+            with as_user_error("liger-kernel", _INSTALL):
                 from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
             self.liger = LigerFusedLinearCrossEntropyLoss()
         self.head_loss = torch.compile(_head_loss) if peer.compiled else _head_loss

@@ -1,4 +1,4 @@
-"""Every config and recipe builds, and every mistake gets a short message."""
+"""Every config and recipe builds, and every user error gets a short message."""
 
 import itertools
 import re
@@ -120,7 +120,7 @@ def test_slurm_is_one_override_away():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "message"),
+    ("override", "message"),
     [
         ("data.path=nowhere.txt", "nowhere.txt does not exist"),
         ("precision=fp9", "fp8_torchao"),
@@ -134,14 +134,14 @@ def test_slurm_is_one_override_away():
         ("data.seq_len=9000", "Use data.seq_len=8192 or less"),
     ],
 )
-def test_mistakes_end_without_a_traceback_or_any_work(mistake, message):
-    output = execute(command(mistake), status=2 if mistake.startswith("output_dir") else 1)
+def test_user_errors_end_without_a_traceback_or_any_work(override, message):
+    output = execute(command(override), status=2 if override.startswith("output_dir") else 1)
     assert message in output and "Traceback" not in output and len(output.splitlines()) < 25
     assert not Path("cache/fp8lightning").exists()
 
 
 @pytest.mark.parametrize(
-    ("mistake", "message"),
+    ("override", "message"),
     [
         ("precision.backend=natve", "precision: .*torchao"),
         ("precision.weight_dtype=int8", "Choose from: auto, fp32"),
@@ -156,9 +156,9 @@ def test_mistakes_end_without_a_traceback_or_any_work(mistake, message):
         ("trainer.max_steps=-1", "trainer.max_steps or trainer.max_epochs"),
     ],
 )
-def test_settings_are_refused_before_tokenizing(mistake, message):
+def test_settings_are_refused_before_tokenizing(override, message):
     with pytest.raises(UserError, match=f"(?s){message}"):
-        run("run", mistake)
+        run("run", override)
     assert not Path("cache/fp8lightning").exists()
 
 

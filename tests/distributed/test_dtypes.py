@@ -10,7 +10,7 @@ from torch import nn
 
 from fp8lightning import FP8Precision
 from fp8lightning.distributed.norm import gradients_of
-from fp8lightning.distributed.wire import FP8
+from fp8lightning.distributed.reduction import FP8
 from tests.distributed.ranks import on_ranks
 from tests.distributed.toys import (
     SGD,

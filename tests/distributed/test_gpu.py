@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fp8lightning import FP8Precision
-from fp8lightning.distributed.wire import FP8
+from fp8lightning.distributed.reduction import FP8
 from tests.distributed.ranks import on_ranks
 from tests.distributed.toys import (
     STAGES,

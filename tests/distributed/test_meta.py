@@ -8,7 +8,7 @@ from torch import nn
 
 from fp8lightning import FP8Precision
 from fp8lightning.backends.blocks import find_blocks
-from fp8lightning.distributed.materialize import materialize_whole
+from fp8lightning.distributed.materialize import materialize_unsharded
 from tests.distributed.ranks import on_ranks
 from tests.distributed.toys import (
     STAGES,
@@ -118,7 +118,7 @@ def test_real_weights_beside_meta_ones_are_left_alone():
     model = nn.Transformer(8, 2, 1, 1, 8, batch_first=True)  # its own initializer goes over every weight
     before = weights(model)
     model.encoder.layers[0].linear1 = nn.Linear(8, 8, device="meta")
-    materialize_whole(model, torch.device("cpu"))
+    materialize_unsharded(model, torch.device("cpu"))
     changed = [key for key, value in weights(model).items() if not torch.equal(value, before[key])]
     assert changed == ["encoder.layers.0.linear1.weight", "encoder.layers.0.linear1.bias"]
 

@@ -15,7 +15,7 @@ _OPERATORS = {
     "_reduce_scatter_base_": ("reduce_scatter", 1, 1),
     "alltoall_base_": ("all_to_all", 1, 1),
 }
-BOOKKEEPING = (torch.int32, torch.int64, torch.float64)  # agreement, DDP's own maps, and the norm
+BOOKKEEPING = (torch.int32, torch.int64, torch.float64)  # the order of collectives, DDP's maps, the norm
 
 
 class Collective(NamedTuple):

@@ -7,7 +7,7 @@ def parameter(*shape, dtype=torch.float32):
     return torch.nn.Parameter(torch.randn(shape).to(dtype))
 
 
-def twin_of(param, dtype=None):
+def copy_of(param, dtype=None):
     return torch.nn.Parameter(param.detach().to(dtype or param.dtype, copy=True))
 
 

@@ -11,12 +11,12 @@ from fp8lightning import FP8Adam, FP8AdamW
 from fp8lightning.optim import offload
 from tests.optim.helpers import (
     assert_same_bits,
+    copy_of,
     parameter,
     precise,
     relative_error,
     snapshot,
     take_steps,
-    twin_of,
 )
 
 PAIRS = [(FP8Adam, torch.optim.Adam), (FP8AdamW, torch.optim.AdamW)]
@@ -95,7 +95,7 @@ def test_bytes_a_parameter(width):
 def test_resuming_is_bit_exact(dtype, amsgrad):
     unbroken = FP8AdamW(params := mixed_parameters(dtype), lr=0.01, amsgrad=amsgrad)
     take_steps(unbroken, range(4))
-    resumed = FP8AdamW([twin_of(param) for param in params])
+    resumed = FP8AdamW([copy_of(param) for param in params])
     resumed.load_state_dict(saved_and_loaded(unbroken.state_dict()))
     copies = [resumed, copy.deepcopy(unbroken), saved_and_loaded(unbroken, weights_only=False)]
     for optimizer in (unbroken, *copies):
@@ -109,8 +109,8 @@ def test_resuming_is_bit_exact(dtype, amsgrad):
 def test_continues_a_torch_checkpoint(dtype, amsgrad):
     theirs = torch.optim.AdamW(params := mixed_parameters(dtype)[:4], lr=0.01, amsgrad=amsgrad)
     take_steps(theirs, range(20))
-    ours = FP8AdamW(a := [twin_of(param) for param in params])
-    wide = torch.optim.AdamW(b := [twin_of(param, torch.float32) for param in params])
+    ours = FP8AdamW(a := [copy_of(param) for param in params])
+    wide = torch.optim.AdamW(b := [copy_of(param, torch.float32) for param in params])
     for optimizer in (ours, wide):
         optimizer.load_state_dict(saved_and_loaded(theirs.state_dict()))
         take_steps(optimizer, range(20, 30))
@@ -173,7 +173,7 @@ def test_found_inf_and_grad_scale_are_read_after_the_closure():
 
 
 def test_under_a_grad_scaler():
-    scaled, plain = FP8AdamW([a := parameter(64, 64)], eps=0.1), FP8AdamW([b := twin_of(a)], eps=0.1)
+    scaled, plain = FP8AdamW([a := parameter(64, 64)], eps=0.1), FP8AdamW([b := copy_of(a)], eps=0.1)
     scaler = torch.amp.GradScaler("cpu")
     for factor in (1, torch.inf, 1):
         scaled.zero_grad()
@@ -244,7 +244,7 @@ def test_a_weight_cast_after_the_first_step_gains_low_bits():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_default_dtype_changes_nothing(dtype):
-    ours, usual = FP8AdamW([a := parameter(64, 128)]), FP8AdamW([b := twin_of(a)])
+    ours, usual = FP8AdamW([a := parameter(64, 128)]), FP8AdamW([b := copy_of(a)])
     a.grad = b.grad = torch.randn(64, 128)
     for _ in range(2):
         usual.step()

@@ -8,7 +8,7 @@ from torch import optim
 
 from fp8lightning import FP8AdamW
 from fp8lightning.optim.master import keep_fp32_copies
-from tests.optim.helpers import assert_same_bits, parameter, snapshot, take_steps, twin_of
+from tests.optim.helpers import assert_same_bits, copy_of, parameter, snapshot, take_steps
 
 SGD = functools.partial(optim.SGD, momentum=0.9, weight_decay=0.1)
 
@@ -26,10 +26,10 @@ def wrapped(kind, params, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_steps_and_resumes_as_on_fp32_weights(kind, dtype):
     params = [parameter(9, 5, dtype=dtype), parameter(3)]
-    wide = kind(exact := [twin_of(param, torch.float32) for param in params], lr=1e-4)
+    wide = kind(exact := [copy_of(param, torch.float32) for param in params], lr=1e-4)
     first = wrapped(kind, params, lr=1e-4)
     take_steps(first, range(5))
-    resumed = wrapped(kind, params := [twin_of(param) for param in params])
+    resumed = wrapped(kind, params := [copy_of(param) for param in params])
     resumed.load_state_dict(copy.deepcopy(first.state_dict()))
     assert resumed.param_groups[0]["params"][0] is params[0]
     take_steps(resumed, range(5, 10))
@@ -100,6 +100,6 @@ def test_an_overwritten_weight_wins_over_its_copy():
 
 def test_makes_no_copy_that_is_not_needed():
     frozen = parameter(4, dtype=torch.bfloat16).requires_grad_(False)
-    for optimizer in (wrapped(optim.SGD, [frozen]), wrapped(FP8AdamW, [twin_of(frozen)])):
+    for optimizer in (wrapped(optim.SGD, [frozen]), wrapped(FP8AdamW, [copy_of(frozen)])):
         optimizer.step()
         assert not optimizer.state

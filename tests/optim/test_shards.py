@@ -7,8 +7,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from fp8lightning import FP8AdamW
+from fp8lightning.optim.conversion import make_fp8
 from fp8lightning.optim.master import keep_fp32_copies
-from fp8lightning.optim.twin import make_fp8
 from tests.distributed.ranks import on_ranks
 from tests.optim.helpers import assert_same_bits, bits
 

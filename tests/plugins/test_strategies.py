@@ -238,7 +238,7 @@ class ReachesIntoBlocks(Toy):
 
 
 def misuse_shards():
-    with pytest.raises(ValueError, match="needs whole weights"):
+    with pytest.raises(ValueError, match="needs unsharded weights"):
         fit(Toy(), strategy_for(3), callbacks=[WeightAveraging()])
     with pytest.raises(ValueError, match=r"matches no module.*Block"):
         fit(Toy(), strategy_for(3, blocks="Blok"))

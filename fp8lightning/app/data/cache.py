@@ -1,6 +1,6 @@
 """The token cache: a corpus is tokenized once and memory-mapped ever after.
 
-A cache is a folder named after all that decides its content. It takes that name only when it is whole.
+A cache is a folder named after all that decides its content. It takes that name only when it is complete.
 """
 
 import hashlib
@@ -50,7 +50,7 @@ def load_corpus(data: DataSettings, tokenizer: PreTrainedTokenizerBase) -> Corpu
     folder = root.expanduser() / f"tokens-v{FORMAT}-{_key(source, tokenizer)}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             with atomic.replacing(folder) as draft:
                 draft.mkdir(mode=0o700)  # tokens are as private as their text
                 _write(draft, source, tokenizer)
@@ -72,7 +72,7 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {name: (folder / name).stat().st_size for name in _FILES}
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         return json.loads((folder / "about.json").read_text(encoding="utf-8"))["sizes"] == _sizes(folder)
     except (FileNotFoundError, ValueError):

@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from fp8lightning.app.data.records import Record, require_size
-from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.errors import UserError, as_user_error, require
 from fp8lightning.app.tokenizer import BYTES, starts_with_bos
 
 MAX_MESSAGES = 1000
@@ -97,7 +97,7 @@ class _Chat(_Text):
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and index:
                 for end in (index, index + 1):
-                    with blame(f"{record.where}: the tokenizer's chat template refuses this"):
+                    with as_user_error(f"{record.where}: the tokenizer's chat template refuses this"):
                         text = self.tokenizer.apply_chat_template(
                             messages[:end], tokenize=False, add_generation_prompt=end == index
                         )

@@ -13,7 +13,7 @@ import pyarrow
 from pyarrow import parquet
 
 from fp8lightning.app.data.files import COMPRESSIONS, find_files, kind_of
-from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.errors import UserError, as_user_error, require
 from fp8lightning.app.settings import DataSettings
 
 MAX_RECORD_CHARACTERS = 16 * 2**20
@@ -55,7 +55,7 @@ class Source:
             yield from _rows(batches, self.data, name, lambda rows: advance(rows * size_of_row))
             return
         for path in self.files:
-            with path.open("rb") as raw, blame(f"Cannot read {path}"):
+            with path.open("rb") as raw, as_user_error(f"Cannot read {path}"):
                 position = 0
                 for record in _READERS[kind_of(path)](path, raw, self.data):
                     if not raw.closed:
@@ -66,9 +66,9 @@ class Source:
 
 
 def _load_dataset(data: DataSettings) -> Any:
-    with blame("data.name needs the datasets library", "Install it: pip install datasets"):
+    with as_user_error("data.name needs the datasets library", "Install it: pip install datasets"):
         from datasets import load_dataset
-    with blame(f"Cannot load data.name={data.name}", "Check data.name, data.subset and data.split."):
+    with as_user_error(f"Cannot load data.name={data.name}", "Check data.name, data.subset and data.split."):
         return load_dataset(data.name, data.subset, split=data.split)
 
 

@@ -17,7 +17,7 @@ from transformers import PretrainedConfig
 
 from fp8lightning.app.data.batches import Batch, Batches
 from fp8lightning.app.data.prepare import Data
-from fp8lightning.app.errors import UserError, blame, require
+from fp8lightning.app.errors import UserError, as_user_error, require
 from fp8lightning.app.model import load_config
 from fp8lightning.app.module import LanguageModel, build_optimizer
 from fp8lightning.app.planning.counter import OperatorCounter, counting
@@ -53,7 +53,7 @@ def count_step(settings: Settings) -> Step:
     config = _model_config(settings)
     is_pretrained, ranks = bool(settings.model.name), _rank_count(settings)
     settings = _on_this_cpu(settings, ranks)
-    with blame("optimizer"):
+    with as_user_error("optimizer"):
         build_optimizer(settings, [torch.nn.Parameter(torch.zeros(1, 1))])
     trainer = build_trainer(settings)
     require(

@@ -1,7 +1,7 @@
-"""Gathering a unit's weights, as FP8 codes where only FP8 matmuls will read them.
+"""All-gathering a unit's weights, as FP8 values where only FP8 matmuls will read them.
 
-Scales are powers of two, so `codes / scale` is exact in the weight's dtype, and the layer casts it back to
-the very codes that it would have made from the wide weight.
+Scales are powers of two, so `values / scale` is exact in the weight's dtype, and the layer casts it back to
+the very FP8 values that it would have made from the high-precision weight.
 """
 
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fp8lightning.distributed.agreement import Agreement, Task
+from fp8lightning.distributed.collective_order import CollectiveOrder, Task
+from fp8lightning.distributed.reduction import FP8, all_gather
 from fp8lightning.distributed.scaling import amaxes
 from fp8lightning.distributed.units import Unit
-from fp8lightning.distributed.wire import FP8, all_gather
 from fp8lightning.ops.fp8 import quantize, scale_for
 from fp8lightning.optim.shards import local
 
 
 class WeightScales(dict[Tensor, Tensor]):
-    """The scale of each weight that travels as FP8. Empty, so that all travel wide, while out of date."""
+    """The scale of each weight that is all-gathered in FP8. Empty while out of date, so that none is."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__()
@@ -39,14 +39,14 @@ class WeightScales(dict[Tensor, Tensor]):
                 self.update(dict.fromkeys(matrix, scale))
 
 
-class WeightGather:
+class WeightAllGather:
     """FSDP2's all-gather for one unit (the `AllGather` interface of `set_custom_all_gather`)."""
 
     def __init__(
-        self, unit: Unit, index: int, group: dist.ProcessGroup, scales: WeightScales, agreement: Agreement
+        self, unit: Unit, index: int, group: dist.ProcessGroup, scales: WeightScales, order: CollectiveOrder
     ) -> None:
         self._unit, self._index, self._group = unit, index, group
-        self._scales, self._agreement = scales, agreement
+        self._scales, self._order = scales, order
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(tuple(size), dtype=dtype, device=device)
@@ -55,7 +55,9 @@ class WeightGather:
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
         in_backward = torch._C._current_graph_task_id() != -1
-        self._agreement.await_turn(Task.BACKWARD_GATHER if in_backward else Task.FORWARD_GATHER, self._index)
+        self._order.await_turn(
+            Task.BACKWARD_ALL_GATHER if in_backward else Task.FORWARD_ALL_GATHER, self._index
+        )
         self.run(output_tensor)
 
     @torch.no_grad()
@@ -66,11 +68,11 @@ class WeightGather:
         shards = self._unit.padded_shards()
         scales = [self._scales.get(param) for param in self._unit.shards]
         parts = [s if k is None else quantize(s, k, FP8) for s, k in zip(shards, scales, strict=True)]
-        any_codes = any(scale is not None for scale in scales)
-        if any_codes or len({part.dtype for part in parts}) > 1:
+        any_fp8 = any(scale is not None for scale in scales)
+        if any_fp8 or len({part.dtype for part in parts}) > 1:
             parts = [part.view(torch.uint8) for part in parts]
         sent = torch.cat(parts)
-        if output is not None and not any_codes:
+        if output is not None and not any_fp8:
             all_gather(output, sent, self._group)
             return
         received = sent.new_empty(self._group.size(), len(sent))

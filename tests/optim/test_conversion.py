@@ -4,22 +4,23 @@ import pytest
 import torch
 
 from fp8lightning import FP8Adam, FP8AdamW
+from fp8lightning.optim import twin
+from fp8lightning.optim.conversion import make_fp8, why_not_fp8
 from fp8lightning.optim.master import keep_fp32_copies
-from fp8lightning.optim.twin import make_fp8, why_not_fp8
-from tests.optim.helpers import assert_same_bits, parameter, relative_error, snapshot, take_steps, twin_of
+from tests.optim.helpers import assert_same_bits, copy_of, parameter, relative_error, snapshot, take_steps
 
 
-@pytest.mark.parametrize(("plain", "twin"), [(torch.optim.Adam, FP8Adam), (torch.optim.AdamW, FP8AdamW)])
+@pytest.mark.parametrize(("plain", "fp8_class"), [(torch.optim.Adam, FP8Adam), (torch.optim.AdamW, FP8AdamW)])
 @pytest.mark.parametrize("had_copies", [False, True])
-def test_keeps_schedulers_and_hooks(plain, twin, had_copies):
+def test_keeps_schedulers_and_hooks(plain, fp8_class, had_copies):
     weight = parameter(64, 128, dtype=torch.bfloat16)
-    converted, direct = plain([weight], weight_decay=0.1), twin([twin_of(weight)], weight_decay=0.1)
+    converted, direct = plain([weight], weight_decay=0.1), fp8_class([copy_of(weight)], weight_decay=0.1)
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in (converted, direct)]
     calls = []
     converted.register_step_post_hook(lambda *_: calls.append(1))
     if had_copies:
         keep_fp32_copies(converted)
-    assert make_fp8(converted) and make_fp8(converted) and type(converted) is twin
+    assert make_fp8(converted) and make_fp8(converted) and type(converted) is fp8_class
     with warnings.catch_warnings(action="error"):
         for step in range(3):
             for scheduler in schedulers:
@@ -32,7 +33,7 @@ def test_keeps_schedulers_and_hooks(plain, twin, had_copies):
 
 def test_converts_the_progress_so_far():
     start = parameter(64, 128)
-    converted, plain = torch.optim.AdamW([a := twin_of(start)]), torch.optim.AdamW([b := twin_of(start)])
+    converted, plain = torch.optim.AdamW([a := copy_of(start)]), torch.optim.AdamW([b := copy_of(start)])
     take_steps(converted, range(10))
     make_fp8(converted)
     assert set(converted.state[a]) == {"step", "momentum", "rms", "scales"}
@@ -67,3 +68,7 @@ def test_leaves_others_alone(make, reason):
     assert not make_fp8(optimizer)
     assert reason in why_not_fp8(optimizer)
     assert type(optimizer) is kind and vars(optimizer) == attributes
+
+
+def test_the_import_path_of_earlier_releases_works():
+    assert (twin.make_fp8, twin.why_not_fp8) == (make_fp8, why_not_fp8)

@@ -9,9 +9,9 @@ from torch import nn
 
 from fp8lightning import FP8Precision
 from fp8lightning.distributed.norm import global_norm
+from fp8lightning.distributed.reduction import FP8, Reducer
 from fp8lightning.distributed.sharding import shard_mesh
 from fp8lightning.distributed.states import empty_on_host, split_like
-from fp8lightning.distributed.wire import FP8, Wire
 from tests.distributed.ranks import on_ranks
 from tests.distributed.toys import (
     SGD,
@@ -42,10 +42,10 @@ def check_means():
     wanted = [torch.stack(each).mean(0) for each in zip(*map(gradients_on, range(world())), strict=True)]
     results = {}
     for dtype, allowed in [(FP32, 1e-6), (FP16, 1e-3), (BF16, 1e-2), (FP8, 0.09)]:
-        wire, averaged = Wire(dtype, dist.group.WORLD), gradients_on(rank())
+        reducer, averaged = Reducer(dtype, dist.group.WORLD), gradients_on(rank())
         parts = [None] * world()
-        dist.all_gather_object(parts, wire.scatter_mean(averaged))
-        wire.average_(averaged)
+        dist.all_gather_object(parts, reducer.scatter_mean(averaged))
+        reducer.average_(averaged)
         for got in ([torch.cat(rows) for rows in zip(*parts, strict=True)], averaged):
             for tensor, mean in zip(got, wanted, strict=True):
                 assert (tensor - mean).double().norm() <= allowed * mean.double().norm(), (dtype, mean.shape)
@@ -53,7 +53,7 @@ def check_means():
         for bad in (torch.inf, torch.nan):
             poisoned = gradients_on(rank())
             poisoned[0][66, 3] = bad if rank() == 1 else 0
-            wire.average_(poisoned)
+            reducer.average_(poisoned)
             assert not poisoned[0][66, 3].isfinite() and poisoned[1].isfinite().all(), (dtype, bad)
     return results
 

@@ -1,7 +1,7 @@
-"""Averaging gradients over ranks, in the dtype that was asked for on the wire.
+"""Averaging gradients over ranks, in the communication dtype that was asked for.
 
-Tensors travel packed as `(ranks, width)`: row r holds what is meant for rank r, each tensor in its own
-columns. Sums are decoded to fp32, so the wire's dtype rounds nothing but the wire.
+Tensors are sent packed as `(ranks, width)`: row r holds what is meant for rank r, each tensor in its own
+columns. Sums are decoded to fp32, so the communication dtype rounds only what is sent.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from fp8lightning.ops.fp8 import quantize, scale_for
 from fp8lightning.optim.shards import rows_on_rank, rows_per_rank
 
 FP8 = torch.float8_e4m3fn
-FP8_BLOCK = 32  # codes that share a one-byte scale
+FP8_BLOCK = 32  # FP8 values that share a one-byte scale
 _MANTISSA_BITS = 23  # of fp32, whose exponent field is that byte
 
 
@@ -31,7 +31,7 @@ def _reduce_scatter(packed: Tensor, group: dist.ProcessGroup) -> Tensor:
     return total
 
 
-class Wire:
+class Reducer:
     """Means over one process group. Every rank must pass tensors of the same shapes, in the same order."""
 
     def __init__(self, dtype: torch.dtype, group: dist.ProcessGroup) -> None:
@@ -43,7 +43,7 @@ class Wire:
             return list(tensors)
         widths = [rows_per_rank(len(t), self.ranks) * t.shape[1:].numel() for t in tensors]
         packed, columns, scales = self._pack(tensors, widths)
-        total = self._sum_codes(packed) if self.dtype == FP8 else _reduce_scatter(packed, self.group)
+        total = self._sum_fp8(packed) if self.dtype == FP8 else _reduce_scatter(packed, self.group)
         means = []
         for tensor, column, scale in zip(tensors, columns, scales, strict=True):
             rows = len(rows_on_rank(len(tensor), self.ranks, self.group.rank()))
@@ -56,10 +56,10 @@ class Wire:
         widths = [rows_per_rank(tensor.numel(), self.ranks) for tensor in tensors]
         packed, columns, scales = self._pack(tensors, widths)
         if self.dtype == FP8:
-            part = _encode(self._sum_codes(packed))
-            codes = part.new_empty(self.ranks, len(part))
-            all_gather(codes, part, self.group)
-            packed = _decode(codes)
+            part = _encode(self._sum_fp8(packed))
+            parts = part.new_empty(self.ranks, len(part))
+            all_gather(parts, part, self.group)
+            packed = _decode(parts)
         else:
             dist.all_reduce(packed, group=self.group)
         for tensor, width, column, scale in zip(tensors, widths, columns, scales, strict=True):
@@ -91,8 +91,8 @@ class Wire:
         # Room for the sum over ranks, and for the rounding of its partial sums.
         return fp16_scale(largest * (2 * self.ranks)).unbind()
 
-    def _sum_codes(self, packed: Tensor) -> Tensor:
-        """No collective adds FP8, so ranks trade codes and each adds its own row in fp32."""
+    def _sum_fp8(self, packed: Tensor) -> Tensor:
+        """No collective adds FP8, so ranks trade FP8 values and each adds its own row in fp32."""
         sent = _encode(packed)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
@@ -104,7 +104,7 @@ class Wire:
 
 
 def _encode(values: Tensor) -> Tensor:
-    """fp32 `(..., n * 32)` to bytes `(..., n * 33)`: each block's codes, then its scale's exponent."""
+    """fp32 `(..., n * 32)` to bytes `(..., n * 33)`: each block's FP8 values, then its scale's exponent."""
     blocks = values.unflatten(-1, (-1, FP8_BLOCK))
     scales = scale_for(blocks.abs().amax(-1, keepdim=True), FP8)
     exponents = (scales.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
@@ -112,6 +112,6 @@ def _encode(values: Tensor) -> Tensor:
 
 
 def _decode(encoded: Tensor) -> Tensor:
-    codes, exponents = encoded.unflatten(-1, (-1, FP8_BLOCK + 1)).split([FP8_BLOCK, 1], -1)
+    values, exponents = encoded.unflatten(-1, (-1, FP8_BLOCK + 1)).split([FP8_BLOCK, 1], -1)
     scales = (exponents.to(torch.int32) << _MANTISSA_BITS).view(torch.float32)
-    return codes.view(FP8).float().div_(scales).flatten(-2)
+    return values.view(FP8).float().div_(scales).flatten(-2)

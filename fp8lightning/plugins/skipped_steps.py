@@ -9,14 +9,14 @@ from fp8lightning.optim.shards import local
 _STEPS_BETWEEN_READS = 5
 
 
-class SkipRun:
+class ConsecutiveSkips:
     """One optimizer's skipped steps in a row. The host reads the count some steps late, so it never waits."""
 
     def __init__(self) -> None:
         self._length: Tensor | int = 0
         self._steps = 0
         self._on_its_way: tuple[Tensor, torch.cuda.Event | None] | None = None
-        self._finder: _CulpritFinder | None = None
+        self._finder: _NonFiniteFinder | None = None
 
     def count(self, bad: Tensor, model: nn.Module, limit: int) -> None:
         self._length = length = (self._length + 1) * bad
@@ -28,18 +28,18 @@ class SkipRun:
             if copied is not None:
                 copied.synchronize()
             if int(earlier) >= limit:
-                self._finder = _CulpritFinder(model)
+                self._finder = _NonFiniteFinder(model)
         on_host = length.to("cpu", non_blocking=True)
         self._on_its_way = on_host, torch.cuda.current_stream().record_event() if length.is_cuda else None
 
     def judge(self, bad: Tensor, limit: int) -> None:
         """Stop if the step that was watched for its first bad layer is bad too."""
         if self._finder is not None:
-            culprit = self.close()
+            place = self.close()
             if bad and int(self._length) >= limit:
                 raise FloatingPointError(
                     f"The gradients of {int(self._length) + 1} steps in a row were not finite. The first "
-                    f"non-finite value is in {culprit}. No such step has changed the weights. Check the "
+                    f"non-finite value is in {place}. No such step has changed the weights. Check the "
                     "data and the learning rate; if the layer's values are merely large, `exclude` it."
                 )
 
@@ -48,7 +48,7 @@ class SkipRun:
         return "" if finder is None else finder.close()
 
 
-class _CulpritFinder:
+class _NonFiniteFinder:
     """Watches every layer's output until it is closed. That waits for the device, so only while stopping."""
 
     def __init__(self, model: nn.Module) -> None:

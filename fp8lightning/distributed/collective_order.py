@@ -1,6 +1,6 @@
 """Keeping collectives in step when ranks run different parts of a model.
 
-Before a gather or a reduction, every rank names the one that it wants, over a host-side group that never
+Before an all-gather or a reduction, every rank names the one that it wants, over a CPU group that never
 waits for a GPU. All take part in the most urgent, whether they asked for it or not, until each has had
 its own. So a rank that skips a block still sends its shard of that block, and zeros for its gradients.
 """
@@ -19,8 +19,8 @@ class Task(IntEnum):
 
     IDLE = 0
     REDUCE = 1
-    BACKWARD_GATHER = 2
-    FORWARD_GATHER = 3
+    BACKWARD_ALL_GATHER = 2
+    FORWARD_ALL_GATHER = 3
 
 
 @lru_cache(maxsize=1)
@@ -31,7 +31,7 @@ def _host_group(world: dist.ProcessGroup, timeout: timedelta | None) -> dist.Pro
     return group
 
 
-class Agreement:
+class CollectiveOrder:
     """With `static_graph` the user promises that ranks want the same, and nothing is exchanged."""
 
     def __init__(self, units: int, static_graph: bool, timeout: timedelta | None) -> None:
@@ -57,7 +57,7 @@ class Agreement:
 
     def _urgency(self, task: Task, unit: int) -> int:
         """Whoever is furthest behind goes first: early units in forward, late ones after. Its own inverse."""
-        return self._units - 1 - unit if task == Task.FORWARD_GATHER else unit
+        return self._units - 1 - unit if task == Task.FORWARD_ALL_GATHER else unit
 
     def _maximum(self, values: Sequence[int]) -> list[int]:
         message = torch.tensor(values, dtype=torch.int32, device="cpu")

@@ -1,4 +1,4 @@
-"""Gradients under DistributedDataParallel, which says when they are ready while the wire averages them."""
+"""Gradients under DistributedDataParallel, which says when they are ready while a Reducer averages them."""
 
 from contextlib import ExitStack
 
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.gradients import Gradients
-from fp8lightning.distributed.wire import Wire
+from fp8lightning.distributed.reduction import Reducer
 
 
 class ReplicatedGradients(Gradients):
@@ -21,7 +21,7 @@ class ReplicatedGradients(Gradients):
             p: name for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore
         }
         super().__init__(ddp.module.parameters(), totals)
-        self._wire = Wire(reduce_dtype, ddp.process_group)
+        self._reducer = Reducer(reduce_dtype, ddp.process_group)
         self._finds_unused = ddp.find_unused_parameters or ddp.static_graph
         # DDP regroups its buckets after the first step. The order of a sum follows its place in the message,
         # so a resumed run would round differently. These groups never change.
@@ -76,7 +76,7 @@ class ReplicatedGradients(Gradients):
                 self.totals.add(param, torch.zeros_like(param))
         sums = [self.totals[p].values if p in self.totals else view for p, view in views.items()]
         with self._side.reading(sums), ExitStack() as edits:
-            self._wire.average_(
+            self._reducer.average_(
                 [
                     edits.enter_context(self.totals[p].editing()) if p in self.totals else views[p]
                     for p in views
