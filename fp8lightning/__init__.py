@@ -3,6 +3,7 @@
 # Imported on first use: `--help` needs no torch, and the optimizer no Lightning.
 __lazy_modules__ = [
     "fp8lightning.backends.conversion",
+    "fp8lightning.backends.pickling",
     "fp8lightning.optim.adam",
     "fp8lightning.plugins.check",
     "fp8lightning.plugins.ddp",
@@ -13,6 +14,7 @@ __lazy_modules__ = [
 ]
 
 from fp8lightning.backends.conversion import convert, revert
+from fp8lightning.backends.pickling import restore_module
 from fp8lightning.optim.adam import FP8Adam, FP8AdamW
 from fp8lightning.plugins.check import check_layers
 from fp8lightning.plugins.ddp import FP8DDPStrategy
@@ -31,5 +33,6 @@ __all__ = [
     "FP8Precision",
     "check_layers",
     "convert",
+    "restore_module",
     "revert",
 ]

@@ -32,7 +32,10 @@ def padded_batch(rows=3, length=13):
     ids = torch.randint(3, VOCAB, (rows, length))
     mask = torch.ones_like(ids)
     mask[0, -4:] = mask[1, :3] = 0
-    return {"input_ids": ids * mask, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    labels = ids.masked_fill(mask == 0, -100)
+    # It is predicted at a padded position, which attends to nothing: a GPU and a CPU disagree on its output.
+    labels[1, 3] = -100
+    return {"input_ids": ids * mask, "attention_mask": mask, "labels": labels}
 
 
 def mlp(*widths):
@@ -51,7 +54,7 @@ def error(actual, expected):
 def casts_seen(work):
     """By layer and role, the values before and after the last cast that `work()` makes."""
     seen = {}
-    with observing(lambda site, *values: seen.update({(site.name, site.role): [v.clone() for v in values]})):
+    with observing(lambda cast, *values: seen.update({(cast.name, cast.role): [v.clone() for v in values]})):
         work()
     return seen
 

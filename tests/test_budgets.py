@@ -12,11 +12,11 @@ NO_CACHE = "precision.cache_weights=false"
 # Overrides; sequences of 2048 tokens in a micro-batch, and micro-batches; the limits, in `FIGURES`' order.
 FIGURES = ("GB outside matmuls", "launches", "peak GiB", "estimated ms")
 BUDGETS = {
-    "1b defaults": ("model=llama_1b", (8, 4), (414, 4628, 30.0, inf)),
-    "1b fastest": (f"model=llama_1b precision=fp8_fast {BF16_SUMS}", (8, 4), (410, 4593, 28.7, inf)),
-    "1b leanest": (f"model=llama_1b precision=fp8_lean {BF16_SUMS}", (8, 4), (475, 6098, 15.9, 880)),
-    "1b plugin": (f"model=llama_1b precision.weight_dtype=fp32 {NO_CACHE}", (4, 8), (706, 10362, 24.3, inf)),
-    "8b": (f"model=llama_8b precision=fp8_fast {NO_CACHE} {BF16_SUMS}", (2, 2), (365, 5184, 69.2, inf)),
+    "1b defaults": ("model=llama_1b", (8, 4), (360, 3400, 28, inf)),
+    "1b fastest": (f"model=llama_1b precision=fp8_fast {BF16_SUMS}", (8, 4), (345, 3400, 27, inf)),
+    "1b leanest": (f"model=llama_1b precision=fp8_lean {BF16_SUMS}", (8, 4), (475, 6098, 11.1, 880)),
+    "1b plugin": (f"model=llama_1b precision.weight_dtype=fp32 {NO_CACHE}", (4, 8), (570, 7400, 24.2, inf)),
+    "8b": (f"model=llama_8b precision=fp8_fast {NO_CACHE} {BF16_SUMS}", (2, 2), (320, 3900, 67, inf)),
 }
 
 

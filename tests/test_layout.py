@@ -24,15 +24,15 @@ def test_imports_point_down(layer):
         for top, below, *_ in (f"{name}.".split(".") for name in imports(path)):
             assert top != "fp8lightning" or below in allowed, f"{path} imports {below}"
             assert top != "lightning" or layer == "plugins", f"{path} imports Lightning"
-            assert top != "triton" or path.parent.name == "kernels", f"{path} imports Triton"
+            assert top != "triton" or path.name == "jit.py", f"{path} imports Triton"
 
 
 def test_every_folder_is_a_layer():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
 
 
-def test_the_programs_modules_import_no_circle():
-    files = (PACKAGE / "app").rglob("*.py")
+def test_the_modules_import_no_circle():
+    files = PACKAGE.rglob("*.py")
     modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in files}
     graph = {
         module: {m for name in imports(path) for m in (name, name.rpartition(".")[0]) if m in modules}

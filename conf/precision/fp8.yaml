@@ -12,4 +12,4 @@ cache_weights: true
 grad_format: null # the scheme's own; or e5m2, or e4m3
 fuse: true
 recompute_mlp: false
-head_chunk: 8192
+head_chunk: 4096

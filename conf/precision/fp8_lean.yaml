@@ -1,7 +1,10 @@
-# The least memory: an FP8 head, no second copy of the weights, and the MLP recomputed in backward.
-defaults: [fp8, _self_]
+# @package _global_
+# The least memory: an FP8 head in small chunks, no second copy of the weights, and activation checkpointing.
+defaults: [fp8@precision, _self_]
 
-keep_ends: false
-cache_weights: false
-recompute_mlp: true
-head_chunk: 2048
+precision:
+  keep_ends: false
+  cache_weights: false
+  head_chunk: 1536
+model:
+  recompute: true

@@ -13,7 +13,7 @@ from fp8lightning.app.errors import as_user_error, require_choice
 from fp8lightning.app.libraries import OWN_RANKS
 from fp8lightning.app.schedule import accumulation
 from fp8lightning.app.settings import Settings
-from fp8lightning.ops.dtypes import WIDE
+from fp8lightning.ops.dtypes import HIGH_PRECISION_DTYPES
 from fp8lightning.plugins.precision import FP8Precision
 
 
@@ -30,8 +30,10 @@ def device_type(settings: Settings) -> str:
 def weight_dtype(settings: Settings) -> torch.dtype:
     """With `auto`, bf16 on a GPU, and fp32 on a CPU, whose bf16 matmuls are slow."""
     name = settings.precision.get("weight_dtype") or "fp32"
-    require_choice("precision.weight_dtype", name, ["auto", *WIDE])
-    return WIDE.get(name) or (torch.bfloat16 if device_type(settings) == "cuda" else torch.float32)
+    require_choice("precision.weight_dtype", name, ["auto", *HIGH_PRECISION_DTYPES])
+    return HIGH_PRECISION_DTYPES.get(name) or (
+        torch.bfloat16 if device_type(settings) == "cuda" else torch.float32
+    )
 
 
 def build_precision(settings: Settings) -> Precision:
@@ -40,11 +42,7 @@ def build_precision(settings: Settings) -> Precision:
         arguments["weight_dtype"] = weight_dtype(settings)
     if arguments.get("device") == "auto":
         arguments["device"] = device_type(settings)
-    plugin = _build("precision", arguments)
-    if isinstance(plugin, FP8Precision):
-        with as_user_error("precision"):
-            plugin.conversion.backend.check_device(torch.device(device_type(settings)))
-    return plugin
+    return _build("precision", arguments)
 
 
 def build_trainer(settings: Settings) -> Trainer:
@@ -70,6 +68,10 @@ def build_trainer(settings: Settings) -> Trainer:
     with as_user_error("trainer"):
         arguments = instantiate(quiet | settings.trainer | ours, _convert_="all")
         trainer = Trainer(**arguments, plugins=plugins, strategy=strategy, logger=False)
+    if isinstance(plugins[0], FP8Precision):
+        with as_user_error("precision"):
+            for index in trainer.device_ids:
+                plugins[0].conversion.backend.check_device(torch.device(device_type(settings), index))
     trainer.accumulate_grad_batches = accumulation(settings, trainer.world_size)
     if settings.trainer["val_check_interval"] is None:
         trainer.val_check_interval = settings.validation.every_n_steps * trainer.accumulate_grad_batches

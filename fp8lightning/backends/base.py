@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8lightning.backends.options import Options
-from fp8lightning.layers.linear import Engine
+from fp8lightning.backends.pickling import origin_of
+from fp8lightning.backends.selection import Selection
+from fp8lightning.layers.converted import Converted, mix_in
+from fp8lightning.layers.linear import Engine, FP8Linear
 
 
 class Backend:
@@ -19,14 +24,23 @@ class Backend:
     def __init__(self, options: Options) -> None:
         self.options = options
 
+    @cached_property
+    def resolved_options(self) -> dict[str, Any]:
+        """Options that give a copy the same layers, whatever defaults a later release has."""
+        names = "backend", "scaling", "fast_accum", "grad_format"
+        return {name: getattr(self.options, name) for name in names}
+
     def check_device(self, device: torch.device) -> None:
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+        # torch calls a ROCm card "cuda" too, and gives it a capability of 9 or more.
+        is_nvidia = device.type == "cuda" and torch.version.hip is None
+        if is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9):
             return
         if device.type not in ("cpu", "meta"):
             name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
             raise RuntimeError(
-                f"{name} has no FP8 matmuls. Use an NVIDIA Ada, Hopper or later GPU; or the CPU, which "
-                "emulates them; or Lightning's precision='bf16-mixed' in place of this plugin."
+                f"{name} has no FP8 matmuls that fp8lightning can use. Use an NVIDIA Ada, Hopper or later "
+                "GPU; or the CPU, which emulates them; or Lightning's precision='bf16-mixed' in place of "
+                "this plugin."
             )
 
     def engine(self, name: str, layer: nn.Module) -> Engine:
@@ -34,10 +48,20 @@ class Backend:
         raise NotImplementedError
 
     def head_engine(self, name: str, layer: nn.Module) -> Engine:
-        """The same for the output layer of a model that reads tokens."""
+        """The same for an LM head."""
         return self.engine(name, layer)
 
-    def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
+    def convert(self, module: nn.Module, kind: str, name: str) -> None:
+        """Convert one module in place. Every back end has the kinds "linear" and "lm_head"."""
+        engine = {"linear": self.engine, "lm_head": self.head_engine}[kind](name, module)
+        self.mix_in(module, kind, name, FP8Linear, fp8_engine=engine)
+
+    def mix_in(
+        self, module: nn.Module, kind: str, name: str, mixin: type[Converted], **attributes: Any
+    ) -> None:
+        mix_in(module, mixin, origin_of(kind, name, self.resolved_options, self), **attributes)
+
+    def finish(self, model: nn.Module, device: torch.device, selection: Selection) -> dict[str, str]:
         """Speed up the model round its converted layers. Returns what became of each module concerned."""
         return {}
 

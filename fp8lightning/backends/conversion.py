@@ -2,34 +2,44 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import nn
 
 from fp8lightning.backends.base import Backend
-from fp8lightning.backends.options import Options, check_choice
+from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat, Options
+from fp8lightning.backends.registry import make_backend
 from fp8lightning.backends.report import Report, announce
 from fp8lightning.backends.selection import Selection, select
+from fp8lightning.layers.converted import Converted, is_active, take_out
+from fp8lightning.layers.gradient_sums import GradientSums
 from fp8lightning.layers.linear import FP8Linear
-from fp8lightning.layers.matmuls import Matmuls
-from fp8lightning.layers.mixin import Mixin, mix_in, take_out
-from fp8lightning.layers.weights import fp8_matrices
-
-_BACKENDS = {
-    "native": "fp8lightning.backends.native:NativeBackend",
-    "torchao": "fp8lightning.backends.torchao:TorchaoBackend",
-    "transformer_engine": "fp8lightning.backends.transformer_engine:TransformerEngineBackend",
-}
+from fp8lightning.layers.matrix import FP8Matrix
+from fp8lightning.layers.model_matrices import all_matrices
 
 
-def convert(model: nn.Module, **options: Any) -> "Conversion":
+def convert(
+    model: nn.Module,
+    *,
+    backend: str = "native",
+    scaling: Any = None,
+    exclude: Exclude = (),
+    keep_ends: bool = True,
+    fast_accum: FastAccum = None,
+    grad_format: GradFormat = None,
+    weight_dtype: DType = None,
+    compute_dtype: DType = "auto",
+    cache_weights: bool = True,
+    fuse: bool = True,
+    recompute_mlp: bool = False,
+    head_chunk: int = 4096,
+) -> "Conversion":
     """Give `model` FP8 matmuls, in place, for a training loop of your own. Move it to its device first.
 
-    The options are those of `FP8Precision` that concern the model.
+    `FP8Precision` describes the options.
     """
-    conversion = Conversion(Options.of(options))
+    conversion = Conversion(Options.among(locals()))
     conversion.apply(model, device_of(model))
     return conversion
 
@@ -48,15 +58,13 @@ class Conversion:
     """One set of options, and the models that it has been applied to."""
 
     def __init__(self, options: Options) -> None:
-        check_choice("backend", options.backend, _BACKENDS)
         self.options = options
-        self.backend: Backend = resolve_name(_BACKENDS[options.backend])(options)
+        self.backend: Backend = make_backend(options)
         self.report: Report | None = None  # of the latest model
-        self._device_type = "cpu"
+        self._device_type: str | None = None  # until a model is converted
         self.compute_dtype: torch.dtype | None = None
         self.has_fp16_gradients = False
-        self._engines: dict[nn.Module, object] = {}
-        self._matmuls: list[Matmuls] = []
+        self._matrices: list[FP8Matrix] = []
 
     def prepare(self, model: nn.Module) -> Selection:
         """The part of `apply` that needs no device: choose the layers, and cast the weights."""
@@ -68,28 +76,24 @@ class Conversion:
     def apply(self, model: nn.Module, device: torch.device) -> None:
         """Convert `model`, which will run on `device`. If it is converted so already, nothing changes."""
         self.backend.check_device(device)
-        layers, wide, heads = self.prepare(model)
+        selection = self.prepare(model)
         self._set_dtypes(model, device)
-        converted = {m: m.fp8 for m in model.modules() if isinstance(m, FP8Linear) and m.fp8 is not None}
-        wanted = {layer: self._engines.get(layer) for layer in layers.values()}
-        if self.report is not None and converted == wanted and self._device_type == device.type:
+        layers = selection.chosen
+        converted = {m: m.fp8_origin.backend for m in model.modules() if is_active(m, FP8Linear)}  # type: ignore[union-attr]
+        if converted == dict.fromkeys(layers.values(), self.backend) and self._device_type == device.type:
             return
 
         revert(model)
         self._device_type = device.type
-        self._engines = {
-            layer: (self.backend.head_engine if layer in heads else self.backend.engine)(name, layer)
-            for name, layer in layers.items()
-        }
-        for layer, engine in self._engines.items():
-            mix_in(layer, FP8Linear, engine)
+        for name, layer in layers.items():
+            self.backend.convert(layer, "lm_head" if layer in selection.heads else "linear", name)
         _leave_fast_paths(model)
-        outcomes = self.backend.finish(model, device)
-        self._matmuls = [matmuls for matrix in fp8_matrices(model) for matmuls in matrix.matmuls]
+        outcomes = self.backend.finish(model, device, selection)
+        self._matrices = all_matrices(model)
 
         where = device.type if device.type == "cuda" else "emulated on the CPU"
         summary = f"{self.backend.summary}; {where}; autocast: {self.compute_dtype or 'off'}"
-        self.report = Report(self.options.backend, summary, list(layers), wide, outcomes)
+        self.report = Report(self.options.backend, summary, list(layers), selection.high_precision, outcomes)
         announce(self.report)
 
     def _set_dtypes(self, model: nn.Module, device: torch.device) -> None:
@@ -97,8 +101,8 @@ class Conversion:
         self.compute_dtype = self.options.compute_dtype
         if self.compute_dtype == "auto":
             # On a CPU, 16-bit matmuls are slow; but 16-bit weights need autocast to meet fp32 inputs.
-            narrow = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), None)
-            self.compute_dtype = torch.bfloat16 if device.type == "cuda" else narrow
+            half = next((dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes), None)
+            self.compute_dtype = torch.bfloat16 if device.type == "cuda" else half
         self.has_fp16_gradients = torch.float16 in (self.compute_dtype, *dtypes)
 
     @contextmanager
@@ -117,8 +121,19 @@ class Conversion:
         return self.backend.backward_context()
 
     def set_caching(self, on: bool) -> None:
-        for matmuls in self._matmuls:
-            matmuls.set_caching(on and self.options.cache_weights)
+        for matrix in self._matrices:
+            matrix.set_caching(on and self.options.cache_weights)
+
+    @contextmanager
+    def summing_into(self, sums: GradientSums | None) -> Iterator[None]:
+        """For a backward pass in which the matmuls may add the weights' gradients to `sums` themselves."""
+        try:
+            for matrix in self._matrices:
+                matrix.gradient_sums = sums
+            yield
+        finally:
+            for matrix in self._matrices:
+                matrix.gradient_sums = None
 
     @contextmanager
     def cached_weights(self) -> Iterator[None]:
@@ -150,7 +165,7 @@ def _leave_fast_paths(model: nn.Module) -> None:
     """In eval mode, torch's encoder would multiply by its layers' weights itself, and not in FP8."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
-            isinstance(part, Mixin) for part in module.modules()
+            isinstance(part, Converted) for part in module.modules()
         ):
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False

@@ -7,57 +7,118 @@ from torch import nn
 
 from fp8lightning.backends.base import Backend
 from fp8lightning.backends.options import Options, check_choice
-from fp8lightning.layers.centred import CentredLinear
-from fp8lightning.layers.families import family_of
-from fp8lightning.layers.linear import FP8Linear, NativeLinear, is_transposed
-from fp8lightning.layers.mixin import is_active, mix_in
-from fp8lightning.layers.norm import FusedRMSNorm
+from fp8lightning.backends.selection import OUTPUT_LAYER, Selection
+from fp8lightning.layers.block import TESTED_BLOCKS, FusedBlock
+from fp8lightning.layers.converted import is_active
+from fp8lightning.layers.forward_code import UNTESTED, code_of
+from fp8lightning.layers.head_matrix import HeadMatrix
+from fp8lightning.layers.linear import FP8Linear, NativeEngine, stores_transposed
+from fp8lightning.layers.matrix import FP8Matrix
+from fp8lightning.layers.norm import FusedRMSNorm, is_tested_norm
 from fp8lightning.ops.fp8 import E4M3, E5M2
+from fp8lightning.ops.quantizer import ScaleGuesses
 
 
 class NativeBackend(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         check_choice("scaling for backend='native':", options.scaling or "tensorwise", ["tensorwise"])
-        self.fast_accum = options.fast_accum or "forward"
-        self.grad_dtype = E4M3 if options.grad_format == "e4m3" else E5M2
-        grad_format = (options.grad_format or "e5m2").upper()
-        self.summary = f"tensorwise scaling, {grad_format} gradients, fast accumulation: {self.fast_accum}"
+        self.fast_accum, grad_format = options.fast_accum or "forward", options.grad_format or "e5m2"
+        self.grad_dtype = E4M3 if grad_format == "e4m3" else E5M2
+        self.guesses = ScaleGuesses()
+        self.summary = (
+            f"tensorwise scaling, {grad_format.upper()} gradients, fast accumulation: {self.fast_accum}"
+        )
+        self.resolved_options = {
+            "backend": options.backend,
+            "scaling": "tensorwise",
+            "fast_accum": self.fast_accum,
+            "grad_format": grad_format,
+            "recompute_mlp": options.recompute_mlp,
+            "head_chunk": options.head_chunk,
+        }
 
-    def engine(self, name: str, layer: nn.Module) -> NativeLinear:
-        return NativeLinear(name, self.grad_dtype, self.fast_accum, is_transposed(layer))
+    def engine(self, name: str, layer: nn.Module) -> NativeEngine:
+        return NativeEngine(self._matrix(name, stores_transposed(layer)))
 
-    def head_engine(self, name: str, layer: nn.Module) -> CentredLinear:
-        return CentredLinear(name, self.fast_accum, is_transposed(layer))
+    def head_engine(self, name: str, layer: nn.Module) -> NativeEngine:
+        return NativeEngine(HeadMatrix(name, self.guesses, self.fast_accum, stores_transposed(layer)))
 
-    def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
-        outcomes = {}
-        for name, module in model.named_modules():
-            if self.options.fuse and (outcome := self._fuse(name, module)):
-                outcomes[name] = outcome
-        if self.options.recompute_mlp and "fused" not in outcomes.values():
+    def convert(self, module: nn.Module, kind: str, name: str) -> None:
+        prefix = f"{name}." if name else ""
+        if kind == "norm":
+            self.mix_in(module, kind, name, FusedRMSNorm)
+        elif kind == "block":
+            self.mix_in(
+                module, kind, name, FusedBlock,
+                fp8_qkv=self._matrix(f"{prefix}self_attn.qkv_proj"),
+                fp8_up=self._matrix(f"{prefix}mlp.gate_up_proj"),
+                fp8_recompute_mlp=self.options.recompute_mlp,
+            )  # fmt: skip
+        elif kind in ("causal_lm", "causal_lm_with_fp8_head_backward"):
+            from fp8lightning.layers.causal_lm import FusedCausalLM  # it imports transformers
+
+            head = (
+                None if kind == "causal_lm" else HeadMatrix(f"{prefix}lm_head", self.guesses, self.fast_accum)
+            )
+            self.mix_in(
+                module,
+                kind,
+                name,
+                FusedCausalLM,
+                fp8_head_chunk=self.options.head_chunk,
+                fp8_head_backward=head,
+            )
+        else:
+            super().convert(module, kind, name)
+
+    def finish(self, model: nn.Module, device: torch.device, selection: Selection) -> dict[str, str]:
+        outcomes: dict[str, str] = {}
+        for name, module in model.named_modules() if self.options.fuse else ():
+            prefix, children = f"{name}." if name else "", module._modules.keys()
+            is_block, is_causal_lm = children >= {"self_attn", "mlp"}, children >= {"model", "lm_head"}
+            if (is_block or is_causal_lm) and any(is_active(part, FP8Linear) for part in module.modules()):
+                if is_block:
+                    outcomes |= self._fuse_block(module, name, prefix)
+                elif hasattr(type(module), "loss_function"):  # as every transformers model has
+                    outcomes[name] = self._fuse_head(
+                        module, name, selection.high_precision.get(f"{prefix}lm_head")
+                    )
+        if self.options.recompute_mlp and not any(
+            name.endswith("mlp") and outcome == "fused" for name, outcome in outcomes.items()
+        ):
             raise ValueError(
-                "recompute_mlp needs fused decoder blocks, and this model has none. "
+                "recompute_mlp needs fused MLPs, and this model has none. "
                 "Leave it off and use activation checkpointing."
             )
         return outcomes
 
-    def _fuse(self, name: str, module: Any) -> str | None:
-        is_block, is_causal_lm = family_of(module, "DecoderLayer"), family_of(module, "ForCausalLM")
-        if not (is_block or is_causal_lm) or not any(is_active(m, FP8Linear) for m in module.modules()):
-            return None
-        # Imported here: they import transformers, which such a model has loaded already.
-        from fp8lightning.layers.block import BlockState, FusedBlock
-        from fp8lightning.layers.causal_lm import FusedCausalLM
+    def _fuse_block(self, block: Any, name: str, prefix: str) -> dict[str, str]:
+        if code_of(block).digest not in TESTED_BLOCKS:
+            return {name: f"not fused: {UNTESTED}"}
+        self._fuse_norms(block, name)
+        self.convert(block, "block", name)
+        return {
+            prefix + half: "fused" if obstacle is None else f"not fused: {obstacle}"
+            for half, obstacle in zip(("self_attn", "mlp"), block.obstacles(), strict=True)
+        }
 
-        for part in module.modules():
-            if family_of(part, "RMSNorm"):
-                mix_in(part, FusedRMSNorm, True)
-        if is_block:
-            state = BlockState.create(
-                name, module, self.grad_dtype, self.fast_accum, self.options.recompute_mlp
-            )
-            mix_in(module, FusedBlock, state)
-            return f"not fused: {module.obstacle()}" if module.obstacle() else "fused"
-        mix_in(module, FusedCausalLM, self.options.head_chunk)
-        return f"whole logits: {module.obstacle()}" if module.obstacle() else "head and loss in chunks"
+    def _fuse_head(self, model: Any, name: str, why_head_is_not_fp8: str | None) -> str:
+        from fp8lightning.layers.causal_lm import TESTED_CAUSAL_LMS
+
+        if code_of(model).digest not in TESTED_CAUSAL_LMS:
+            return f"full logits: {UNTESTED}"
+        self._fuse_norms(model, name)
+        fp8_backward = why_head_is_not_fp8 == OUTPUT_LAYER
+        self.convert(model, "causal_lm_with_fp8_head_backward" if fp8_backward else "causal_lm", name)
+        if obstacle := model.obstacle():
+            return f"full logits: {obstacle}"
+        return "head and loss in chunks" + (", with the head's backward pass in FP8" if fp8_backward else "")
+
+    def _fuse_norms(self, module: nn.Module, name: str) -> None:
+        for path, part in module.named_modules(prefix=name):
+            if "variance_epsilon" in vars(part) and is_tested_norm(part):
+                self.convert(part, "norm", path)
+
+    def _matrix(self, name: str, stored_transposed: bool = False) -> FP8Matrix:
+        return FP8Matrix(name, self.guesses, self.grad_dtype, self.fast_accum, stored_transposed)

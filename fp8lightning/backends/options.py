@@ -1,12 +1,18 @@
 """The options of a conversion, checked once, whichever interface they come through."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import nn
 
-from fp8lightning.ops.dtypes import WIDE, dtype_named
+from fp8lightning.ops.dtypes import HIGH_PRECISION_DTYPES, dtype_named
+
+Exclude = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
+FastAccum = Literal["forward", "all", "none"] | None
+GradFormat = Literal["e5m2", "e4m3"] | None
+DType = str | torch.dtype | None
 
 
 @dataclass
@@ -17,22 +23,19 @@ class Options:
     scaling: Any = None
     exclude: Any = ()
     keep_ends: bool = True
-    fast_accum: str | None = None
-    grad_format: str | None = None
+    fast_accum: FastAccum = None
+    grad_format: GradFormat = None
     weight_dtype: Any = None
     compute_dtype: Any = "auto"
     cache_weights: bool = True
     fuse: bool = True
     recompute_mlp: bool = False
-    head_chunk: int = 8192
+    head_chunk: int = 4096
 
     @classmethod
-    def of(cls, given: dict[str, Any], others: Collection[str] = ()) -> "Options":
-        """`others` are the caller's own options, for the message about a misspelt one."""
-        names = [field.name for field in fields(cls)]
-        for name in given:
-            check_choice("option", name, [*names, *others])
-        return cls(**given)
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """From the `locals()` of a function that has an argument for each."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
     def __post_init__(self) -> None:
         check_choice("fast_accum", self.fast_accum, [None, "forward", "all", "none"])
@@ -59,4 +62,4 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def _dtype(name: str, value: Any, special: list[str | None]) -> Any:
-    return value if value in special else dtype_named(name, value, WIDE, special)
+    return value if value in special else dtype_named(name, value, HIGH_PRECISION_DTYPES, special)

@@ -13,13 +13,13 @@ class Report:
     backend: str
     summary: str  # the back end's settings, the device and the dtypes
     fp8_layers: list[str]
-    wide_layers: dict[str, str]  # name -> why it is not in FP8
+    high_precision_layers: dict[str, str]  # name -> why it is not in FP8
     modules: dict[str, str]  # name -> how it was fused or compiled, or why not
 
     def __str__(self) -> str:
         lines = [f"fp8lightning: {self.backend} back end, {self.summary}"]
         lines += _section(f"FP8 layers ({len(self.fp8_layers)})", self.fp8_layers)
-        for reason, names in _by_value(self.wide_layers).items():
+        for reason, names in _by_value(self.high_precision_layers).items():
             lines += _section(f"not FP8, {reason}", names)
         for outcome, names in _by_value(self.modules).items():
             lines += _section(outcome, names)

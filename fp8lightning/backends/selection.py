@@ -12,16 +12,17 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fp8lightning.layers.mixin import plain_class
+from fp8lightning.layers.converted import plain_class
 
 _INSIDE_ATTENTION = "nn.MultiheadAttention multiplies by its weights itself"
+OUTPUT_LAYER = "output layer (keep_ends)"
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _ROUTER = re.compile(r"router|gate|gating|gating_network|shared_expert_gate")
 
 
 class Selection(NamedTuple):
     chosen: dict[str, nn.Module]  # the layers to convert, by name
-    wide: dict[str, str]  # by name, the reason why each other matmul stays wide
+    high_precision: dict[str, str]  # by name, the reason why each other matmul is not converted
     heads: list[nn.Module]  # the output layers, if the model reads tokens
 
 
@@ -36,20 +37,20 @@ def select(
 
     roles = {layer: _role(names[layer], by_name) for layer in layers}
     excluded = _excluded(exclude, {layer: names[layer] for layer in layers})
-    inputs, outputs = _ends(list(names), [layer for layer in layers if not roles[layer]])
-    ends = {}
+    inputs, outputs = _first_and_last(list(names), [layer for layer in layers if not roles[layer]])
+    kept = {}
     if keep_ends:
-        ends = dict.fromkeys(inputs, "input layer (keep_ends)")
-        ends |= dict.fromkeys(outputs, "output layer (keep_ends)")
-    chosen, wide = {}, {}
+        kept = dict.fromkeys(inputs, "input layer (keep_ends)")
+        kept |= dict.fromkeys(outputs, OUTPUT_LAYER)
+    chosen, others = {}, {}
     for layer in layers:
-        if reason := _obstacle(layer) or roles[layer] or excluded.get(layer) or ends.get(layer):
-            wide[names[layer][0]] = reason
+        if reason := _obstacle(layer) or roles[layer] or excluded.get(layer) or kept.get(layer):
+            others[names[layer][0]] = reason
         else:
             chosen[names[layer][0]] = layer
     for module, (name, *_) in names.items():
-        wide.update(_other_matmuls(name, module))
-    return Selection(chosen, wide, outputs if any(map(_is_embedding, names)) else [])
+        others.update(_other_matmuls(name, module))
+    return Selection(chosen, others, outputs if any(map(_is_embedding, names)) else [])
 
 
 def _linear_class(module: nn.Module) -> type[nn.Module] | None:
@@ -132,7 +133,7 @@ def _is_embedding(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
-def _ends(modules: list[Any], layers: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+def _first_and_last(modules: list[Any], layers: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
     """The input layer, unless an embedding is that, and the output layers."""
     if not layers:
         return [], []

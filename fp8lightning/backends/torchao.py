@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from fp8lightning.backends.base import Backend, multiply_padded
 from fp8lightning.backends.blocks import find_blocks
 from fp8lightning.backends.options import Options, check_choice
-from fp8lightning.layers.linear import FP8Linear, is_transposed
-from fp8lightning.layers.mirror import Mirror, Scales
-from fp8lightning.layers.mixin import is_active
+from fp8lightning.backends.selection import Selection
+from fp8lightning.layers.converted import is_active
+from fp8lightning.layers.linear import FP8Linear, stores_transposed
+from fp8lightning.layers.observed_casts import ObservedCasts, Scales
 from fp8lightning.ops.fp8 import E4M3, E5M2
-from fp8lightning.ops.site import Site
+from fp8lightning.ops.quantizer import Quantizer
 
 # On import, torchao warns about extensions and helpers that float8 training does not use.
 _disabled_before = logging.root.manager.disable
@@ -32,9 +33,7 @@ finally:
 _SCHEMES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
 
 
-class TorchaoLinear:
-    mirror: Mirror | None = None  # a model that 0.1.0 pickled has none
-
+class TorchaoEngine:
     def __init__(self, name: str, config: Float8LinearConfig, transposed: bool) -> None:
         self.transposed = transposed
         # torchao's own layer turns a config into what its matmul takes. A CPU can only emulate.
@@ -52,23 +51,22 @@ class TorchaoLinear:
             for role, cast in self.casts.items()
             if cast.scaling_type is not ScalingType.DISABLED
         }
-        self.mirror = Mirror(name, dtypes, self._scales)
+        self.observed = ObservedCasts(name, dtypes, self._scales)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         settings = self.on_cpu if x.is_cpu else self.on_gpu
         weight = weight.t() if self.transposed else weight
         x = x.to(dtype)
         output = multiply_padded(partial(_multiply, settings), x, weight, 1 if x.is_cpu else 16)
-        if self.mirror:
-            output = self.mirror(output, x, weight)
+        output = self.observed(output, x, weight)
         # Without a bias, a copy: torchao returns a view that no later layer could change in place.
         return output.clone() if bias is None else output + bias.to(output.dtype)
 
-    def _scales(self, site: Site, matrix: Tensor) -> Scales:
-        granularity, (_, config) = self.casts[site.role].scaling_granularity, self.on_gpu
+    def _scales(self, quantizer: Quantizer, matrix: Tensor) -> Scales:
+        granularity, (_, config) = self.casts[quantizer.role].scaling_granularity, self.on_gpu
         dim = get_maybe_axiswise_dim(-1, granularity)
         scale = tensor_to_scale(
-            matrix, site.dtype, False, None, granularity, dim, config.round_scales_to_power_of_2
+            matrix, quantizer.dtype, False, None, granularity, dim, config.round_scales_to_power_of_2
         )
         return Scales(scale.view(-1, 1), (len(matrix) if dim is None else 1, matrix.shape[1]))
 
@@ -90,16 +88,17 @@ class TorchaoBackend(Backend):
         if config.enable_fsdp_float8_all_gather:
             raise ValueError(
                 "enable_fsdp_float8_all_gather would replace the model's parameters. Leave it off, or use "
-                "backend='native', whose weights FP8FSDPStrategy gathers as FP8."
+                "backend='native', whose weights FP8FSDPStrategy all-gathers as FP8."
             )
         self.config = _with_options(config, options)
+        self.resolved_options = {"backend": options.backend, "scaling": self.config}
         fast = [name for name, gemm in _gemms(self.config).items() if gemm.use_fast_accum]
         self.summary = f"{scheme} scaling, fast accumulation: {', '.join(fast) or 'none'}"
 
-    def engine(self, name: str, layer: nn.Module) -> TorchaoLinear:
-        return TorchaoLinear(name, self.config, is_transposed(layer))
+    def engine(self, name: str, layer: nn.Module) -> TorchaoEngine:
+        return TorchaoEngine(name, self.config, stores_transposed(layer))
 
-    def finish(self, model: nn.Module, device: torch.device) -> dict[str, str]:
+    def finish(self, model: nn.Module, device: torch.device, selection: Selection) -> dict[str, str]:
         return compile_blocks(model) if device.type == "cuda" and self.options.fuse else {}
 
 

@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from fp8lightning.backends.base import Backend, multiply_padded
 from fp8lightning.backends.options import Options, check_choice
 from fp8lightning.backends.te_scales import dtypes_of, scales_of
-from fp8lightning.layers.linear import is_transposed
-from fp8lightning.layers.mirror import Mirror, Scales
-from fp8lightning.ops.site import Site
+from fp8lightning.layers.linear import stores_transposed
+from fp8lightning.layers.observed_casts import ObservedCasts, Scales
+from fp8lightning.ops.quantizer import Quantizer
 
 try:
     import transformer_engine.pytorch as te
@@ -37,29 +37,25 @@ _SCHEMES = {
 class _Passes:
     """The forward and backward passes now under way. Transformer Engine's own state is global too."""
 
-    depth = 0
+    recipes: ClassVar[list[Any]] = []  # of each open context, the innermost last
     backward_ran = False
 
 
-class TransformerEngineLinear:
+class LentLinear:
     """Lends a layer's weight to a `te.Linear` for each call.
 
     That module is no part of the model, so ties, frozen weights and state_dict keys stay as they are.
     """
 
-    mirror: Mirror | None = None
-
     def __init__(self, name: str, recipe: Any, transposed: bool) -> None:
         self.recipe, self.transposed = recipe, transposed
         self._linear: nn.Module | None = None
+        self.observed: ObservedCasts | None = None
         if isinstance(recipe, tuple(_SCHEMES.values())):
-            self.mirror = Mirror(name, dtypes_of(recipe), self._scales)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_linear": None}
+            self.observed = ObservedCasts(name, dtypes_of(recipe), self._scales)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        if self.recipe.delayed() and torch.is_grad_enabled() and not _Passes.depth:
+        if self.recipe.delayed() and torch.is_grad_enabled() and not _Passes.recipes:
             raise RuntimeError(
                 "Delayed scaling must know where a pass begins and ends. Run the forward pass inside "
                 "`conversion.forward_context()` and the backward pass inside `conversion.backward_context()`."
@@ -67,19 +63,21 @@ class TransformerEngineLinear:
         weight = weight.t().contiguous() if self.transposed else weight
         x = x.to(dtype)
         output = multiply_padded(self._multiply, x, weight, 32)  # MXFP8's block
-        if self.mirror:
-            output = self.mirror(output, x, weight)
+        if self.observed:
+            output = self.observed(output, x, weight)
         return output if bias is None else output + bias.to(output.dtype)
 
     def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         if self._linear is None:
             self._linear = te.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        # Entered at every layer, so that a recomputed forward pass is in FP8 too.
-        with _fp8_context(self.recipe):
+        # Never a second context inside a pass. Leaving it would make the next layer the pass's first one
+        # again, and under delayed scaling the backward pass of each first layer updates every amax.
+        in_pass = bool(_Passes.recipes) and _Passes.recipes[-1] is self.recipe
+        with nullcontext() if in_pass else _fp8_context(self.recipe):
             return torch.func.functional_call(self._linear, {"weight": weight}, (x,))
 
-    def _scales(self, site: Site, matrix: Tensor) -> Scales:
-        return scales_of(self.recipe, self._linear, site, matrix)
+    def _scales(self, quantizer: Quantizer, matrix: Tensor) -> Scales:
+        return scales_of(self.recipe, self._linear, quantizer, matrix)
 
 
 def _fp8_context(recipe: Any) -> AbstractContextManager[object]:
@@ -111,6 +109,7 @@ class TransformerEngineBackend(Backend):
             self.recipe.fp8_gemm_fprop = recipes.MMParams(use_split_accumulator=options.fast_accum == "none")
             backward = recipes.MMParams(use_split_accumulator=options.fast_accum != "all")
             self.recipe.fp8_gemm_dgrad = self.recipe.fp8_gemm_wgrad = backward
+        self.resolved_options = {"backend": options.backend, "scaling": self.recipe}
         self.summary = f"{scheme} scaling ({self.recipe})"
 
     def check_device(self, device: torch.device) -> None:
@@ -125,8 +124,8 @@ class TransformerEngineBackend(Backend):
         if not available:
             raise RuntimeError(f"{reason} Choose scaling='current' or 'delayed', or another back end.")
 
-    def engine(self, name: str, layer: nn.Module) -> TransformerEngineLinear:
-        return TransformerEngineLinear(name, self.recipe, is_transposed(layer))
+    def engine(self, name: str, layer: nn.Module) -> LentLinear:
+        return LentLinear(name, self.recipe, stores_transposed(layer))
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
@@ -136,14 +135,14 @@ class TransformerEngineBackend(Backend):
         """
         context = _fp8_context(self.recipe)
         context.__enter__()
-        _Passes.depth += 1
+        _Passes.recipes.append(self.recipe)
         try:
             yield
         finally:
-            _Passes.depth -= 1
+            _Passes.recipes.pop()
             with torch.set_grad_enabled(_Passes.backward_ran):
                 context.__exit__(None, None, None)
-            _Passes.backward_ran &= _Passes.depth > 0
+            _Passes.backward_ran &= bool(_Passes.recipes)
 
     @contextmanager
     def backward_context(self) -> Iterator[None]:

@@ -63,6 +63,11 @@ class Accumulator(dict[Tensor, Total]):
         super().__init__()
         self.dtype, self.device, self.offload = dtype, device, offload
 
+    @property
+    def stores_directly(self) -> bool:
+        """Whether a sum is stored as it is: on the device, and not scaled."""
+        return not self.offload and self.dtype != torch.float16
+
     def is_plain_for(self, param: Tensor) -> bool:
         """Whether autograd's own `.grad` already is the sum that this accumulator would keep."""
         return not self.offload and param.dtype == self._dtype_for(param) != torch.float16

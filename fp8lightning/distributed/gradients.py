@@ -6,6 +6,7 @@ DDP and FSDP2 extend this class with a reduction, and see no gradient of a dtype
 """
 
 from collections.abc import Callable, Iterable
+from typing import override
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.streams import SideStream
+from fp8lightning.layers.gradient_sums import GradientSums, is_unobserved
 from fp8lightning.optim.shards import local, sharded_like
 
 
-class Gradients:
+class Gradients(GradientSums):
     """Accumulates the gradients of `params`. It leaves alone those that `.grad` can hold as they are."""
 
     def __init__(self, params: Iterable[Tensor], totals: Accumulator) -> None:
@@ -87,6 +89,29 @@ class Gradients:
         self.totals.clear()
         while self._hooks:
             self._hooks.popitem()[1].remove()
+
+    # On one device, a matmul adds to these sums itself.
+
+    @override
+    def dtype_for(self, weight: Tensor) -> torch.dtype | None:
+        if weight not in self._hooks:
+            return super().dtype_for(weight) if self.totals.is_plain_for(weight) else None
+        return (
+            self.totals.dtype if self.totals.stores_directly and is_unobserved(weight, own_hooks=1) else None
+        )
+
+    @override
+    def get(self, weight: Tensor) -> Tensor | None:
+        if weight not in self._hooks:
+            return super().get(weight)
+        return self.totals[weight].values if weight in self.totals else None
+
+    @override
+    def start(self, weight: Tensor, gradient: Tensor) -> None:
+        if weight in self._hooks:
+            self.totals.add(weight, gradient)
+        else:
+            super().start(weight, gradient)
 
     def _manages(self, param: Tensor) -> bool:
         return param.is_floating_point() and not self.totals.is_plain_for(param)

@@ -19,10 +19,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from fp8lightning.backends.blocks import BlockNames, find_blocks
 from fp8lightning.distributed.all_gather import WeightAllGather, WeightScales
 from fp8lightning.distributed.collective_order import CollectiveOrder, Task
-from fp8lightning.distributed.exactness import GatherChoice
+from fp8lightning.distributed.fp8_gather_choice import GatherChoice
 from fp8lightning.distributed.materialize import materialize
 from fp8lightning.distributed.units import Scalars, Unit, make_equal, start
-from fp8lightning.layers.weights import fp8_matrices
+from fp8lightning.layers.model_matrices import all_matrices
 
 
 def shard_mesh(device: torch.device, replicas: int) -> DeviceMesh:
@@ -105,8 +105,8 @@ class Sharding:
             module.set_reshard_after_forward(frees, recurse=False)
             module.set_reshard_after_backward(frees, recurse=False)
         self._choice = GatherChoice(self.model, fp8_gather and self.shard_group.size() > 1)
-        for matrix in fp8_matrices(self.model):
-            matrix.cache = stage < 3
+        for matrix in all_matrices(self.model):
+            matrix.may_cache = stage < 3
 
     def refresh(self) -> None:
         """Before a step method, on all ranks. The first after `reshard` takes the weights' scales."""

@@ -1,6 +1,7 @@
-"""A Llama-like Hugging Face causal model whose loss comes from the chunked head."""
+"""A causal model that has the code of Llama's, with its loss from the chunked head."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,26 +10,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from fp8lightning.layers.autograd import compute_dtype
+from fp8lightning.layers.converted import Converted, has_hooks, is_active, plain_class
+from fp8lightning.layers.forward_code import UNTESTED, code_of, unwrapped_forward
 from fp8lightning.layers.head import HeadLoss
 from fp8lightning.layers.lazy_output import LazyLogitsOutput
-from fp8lightning.layers.linear import FP8Linear, NativeLinear
-from fp8lightning.layers.matmuls import compute_dtype
-from fp8lightning.layers.mixin import Mixin, is_watched, plain_class
+from fp8lightning.layers.linear import matrix_of
+from fp8lightning.layers.matrix import FP8Matrix
+
+# Digests of the forward's code. The second calls the cache `past_key_values`.
+TESTED_CAUSAL_LMS = {"c17542c5f2bdd4a5", "8102b318da6da309"}
 
 
-class FusedCausalLM(Mixin):
+class FusedCausalLM(Converted):
     """Mixed into a `...ForCausalLM`. Calls without `labels` go to the model's own forward."""
 
-    fp8: int | None  # tokens in a chunk
+    fp8_head_chunk: int  # tokens
+    fp8_head_backward: FP8Matrix | None  # for the gradients of a head whose logits are in high precision
     model: Any
     lm_head: Any
     config: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "_mixed_from" in vars(cls):  # `generate` and PEFT read the signature of forward
+        if "_plain_class" in vars(cls):  # `generate` and PEFT read the signature of forward
 
-            @functools.wraps(cls._mixed_from[1].forward)
+            @functools.wraps(cls._plain_class.forward)
             def forward(self: FusedCausalLM, *args: Any, **kwargs: Any) -> Any:
                 return FusedCausalLM.forward(self, *args, **kwargs)
 
@@ -36,12 +43,12 @@ class FusedCausalLM(Mixin):
 
     def obstacle(self) -> str | None:
         """What keeps the model, as it is now, from using the chunked head."""
-        head = self.lm_head
-        if self.fp8 is None:
-            return "fusing is off"
+        if code_of(self).digest not in TESTED_CAUSAL_LMS:
+            return UNTESTED
         if self.loss_function is not ForCausalLMLoss:
             return "it has its own loss function"
-        if plain_class(head) is not nn.Linear or head.bias is not None or is_watched(head):
+        head = self.lm_head
+        if plain_class(head) is not nn.Linear or head.bias is not None or has_hooks(head):
             return "its head has hooks, a bias or an adapter"
         return None
 
@@ -49,20 +56,23 @@ class FusedCausalLM(Mixin):
         keep, as_dict = kwargs.get("logits_to_keep", 0), kwargs.get("return_dict")
         if (
             torch.compiler.is_compiling()  # the compiler fuses the loss, and cannot trace a lazy output
+            or not is_active(self)
             or kwargs.get("labels") is None
-            or len(args) > 5  # only the first five mean the same to the inner model
+            or self.obstacle() is not None
+            or len(args) > 5  # the inputs of the inner model
             or not (isinstance(keep, int) and keep == 0)
             or not (self.config.return_dict if as_dict is None else as_dict)
-            or self.obstacle() is not None
             or kwargs["labels"].numel() == 0
         ):
             return super().forward(*args, **kwargs)
         labels = kwargs.pop("labels")
         kwargs.pop("logits_to_keep", None)
-        outputs = dict(self.model(*args, **kwargs | {"return_dict": True}))
-        hidden = outputs.pop("last_hidden_state")
+        named = dict(zip(_argument_names(plain_class(self)), args, strict=False)) if args else {}
+        outputs = self.model(**named, **kwargs | {"return_dict": True})
+        hidden = outputs.last_hidden_state
         loss = self._loss(hidden, labels, **kwargs)
-        return LazyLogitsOutput(loss=loss, logits=loss, **outputs).defer(self._logits_later(hidden))
+        others = {key: outputs[key] for key in outputs if key in LazyLogitsOutput.__dataclass_fields__}
+        return LazyLogitsOutput(loss=loss, logits=loss, **others).defer(self._logits_later(hidden))
 
     def _loss(
         self,
@@ -76,17 +86,23 @@ class FusedCausalLM(Mixin):
         """The loss of transformers' `ForCausalLMLoss`."""
         if shift_labels is None:
             shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        rows, targets = hidden.flatten(0, -2), shift_labels.flatten().to(hidden.device)
-        if len(rows) != len(targets):
-            raise ValueError(f"There are {len(targets)} labels for {len(rows)} tokens; give one for each.")
-        head, dtype = self.lm_head, compute_dtype(hidden)
-        matmuls = head.fp8 if isinstance(head, FP8Linear) and isinstance(head.fp8, NativeLinear) else None
-        total = HeadLoss.apply(
-            rows, head.weight, targets, ignore_index, matmuls, self.fp8, dtype, torch.is_grad_enabled()
+        rows, labels = hidden.flatten(0, -2), shift_labels.flatten().to(hidden.device)
+        if len(rows) != len(labels):
+            raise ValueError(f"There are {len(labels)} labels for {len(rows)} tokens; give one for each.")
+        weight, ignored = self.lm_head.weight, labels == ignore_index
+        torch._assert_async(
+            (ignored | (labels == labels.clamp(0, len(weight) - 1))).all(),
+            f"A label is out of bounds: each must be a token below {len(weight)}, or {ignore_index}.",
         )
+        matrix = matrix_of(self.lm_head)
+        total = HeadLoss.apply(
+            rows, weight, labels.masked_fill(ignored, -1),
+            matrix or self.fp8_head_backward, matrix is not None,
+            self.fp8_head_chunk, compute_dtype(hidden), torch.is_grad_enabled(),
+        )  # fmt: skip
         if num_items_in_batch is not None:
             return total / num_items_in_batch
-        count = (targets != ignore_index).sum()
+        count = len(labels) - ignored.sum()
         # With no target at all the loss is NaN and its gradients are zero, as in cross_entropy.
         return total / count.clamp(min=1) + torch.where(count == 0, torch.nan, 0.0)
 
@@ -109,3 +125,7 @@ class FusedCausalLM(Mixin):
 
         version_then = version()
         return compute
+
+
+def _argument_names(cls: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(unwrapped_forward(cls)).parameters)[1:]

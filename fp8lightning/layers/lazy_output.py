@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fp8lightning.layers.pending import pending
+from fp8lightning.layers.unread_logits import unread_outputs
 
 
 class LazyLogitsOutput(CausalLMOutputWithPast):
@@ -19,7 +19,7 @@ class LazyLogitsOutput(CausalLMOutputWithPast):
         """Replace the logits that it was built with, which only hold their place among the keys."""
         del self.__dict__["logits"]
         self._compute = compute
-        pending[id(self)] = self
+        unread_outputs[id(self)] = self
         return self
 
     def resolve(self) -> None:

@@ -5,14 +5,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from fp8lightning.layers.matmuls import Matmuls, compute_dtype, fresh, refuse_double_backward
-from fp8lightning.layers.mixin import Mixin
-from fp8lightning.ops.cast import cast
-from fp8lightning.ops.fp8 import Cast
+from fp8lightning.layers.autograd import compute_dtype, fresh, refuse_double_backward
+from fp8lightning.layers.converted import Converted
+from fp8lightning.layers.matrix import FP8Matrix
+from fp8lightning.ops.cast import cast_gradient
+from fp8lightning.ops.fp8 import transposed_only
+from fp8lightning.ops.producers.stack import STACK
 
 
 class _LinearFunction(torch.autograd.Function):
-    """x [tokens, in] @ weight.T + bias. Only the FP8 cast of x is kept for the backward pass."""
+    """x [tokens, in] @ weight.T + bias. Only x's FP8 cast is kept for the backward pass."""
 
     @staticmethod
     def forward(
@@ -20,32 +22,29 @@ class _LinearFunction(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        matmuls: Matmuls,
+        matrix: FP8Matrix,
         dtype: torch.dtype,
         training: bool,
     ) -> Tensor:
-        x8, kept, bias = matmuls.cast_input(x, weight, bias, training and ctx.needs_input_grad[1])
-        weight8 = matmuls.cast_weights([weight], training)
-        ctx.save_for_backward(kept.columns, kept.scale, weight8.columns, weight8.scale, weight)
-        ctx.matmuls, ctx.x_width, ctx.x_dtype = matmuls, x.shape[1], x.dtype
-        shape = x.shape[0], weight.shape[1 if matmuls.transposed else 0]
-        return fresh(matmuls.output(x8, weight8, shape, dtype, bias))
+        offset, bias = matrix.centre(x, weight, bias)
+        x8 = matrix.cast_input(x, offset, training and ctx.needs_input_grad[1])
+        w8 = matrix.cast_weights((weight,), training)
+        ctx.save_for_backward(x8.data_t, x8.scale_t, w8.data_t, w8.scale_t, weight)
+        ctx.matrix, ctx.x_width, ctx.x_dtype = matrix, x.shape[1], x.dtype
+        shape = x.shape[0], weight.shape[1 if matrix.stored_transposed else 0]
+        return fresh(matrix.output(x8, w8, shape, dtype, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x_columns, x_scale, weight_columns, weight_scale, weight = ctx.saved_tensors
-        matmuls, (for_x, for_weight, for_bias) = ctx.matmuls, ctx.needs_input_grad[:3]
-        x_grad = weight_grad = None
-        if for_x or for_weight:
-            grad8 = cast(matmuls.grad, "plain", grad, rows=for_x, columns=for_weight)
-            (weight_grad,) = matmuls.weight_grads(
-                grad8, Cast(None, x_columns, x_scale), [weight], [for_weight]
-            )
+        x_t, x_scale, w_t, w_scale, weight = ctx.saved_tensors
+        matrix, (for_x, for_weight, for_bias) = ctx.matrix, ctx.needs_input_grad[:3]
+        dy, _, bias_grad = cast_gradient(matrix.grad, STACK, (grad,), for_x, for_weight, for_bias)
+        (weight_grad,) = matrix.weight_grads(dy, transposed_only(x_t, x_scale), (weight,), (for_weight,))
+        x_grad = None
         if for_x:
-            weight8 = matmuls.recast_weights([weight], Cast(None, weight_columns, weight_scale))
-            x_grad = matmuls.input_grad(grad8, weight8, (grad.shape[0], ctx.x_width), ctx.x_dtype)
-        bias_grad = grad.sum(0, dtype=torch.float32) if for_bias else None
+            w8 = matrix.recast_weights((weight,), transposed_only(w_t, w_scale))
+            x_grad = matrix.input_grad(dy, w8, (grad.shape[0], ctx.x_width), ctx.x_dtype)
         return x_grad, weight_grad, bias_grad, None, None, None
 
 
@@ -56,22 +55,23 @@ class Engine(Protocol):
         """The layer's output in `dtype`, for x [tokens, in] with at least one token."""
 
 
-class NativeLinear(Matmuls):
-    """The native back end's engine."""
+class NativeEngine:
+    def __init__(self, matrix: FP8Matrix) -> None:
+        self.matrix = matrix
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return _LinearFunction.apply(x, weight, bias, self, dtype, torch.is_grad_enabled())
+        return _LinearFunction.apply(x, weight, bias, self.matrix, dtype, torch.is_grad_enabled())
 
 
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether the layer stores its weight as [in, out], as GPT-2's Conv1D does."""
+def stores_transposed(layer: nn.Module) -> bool:
+    """Whether the layer's weight is [in, out], as in GPT-2's Conv1D."""
     return not isinstance(layer, nn.Linear)
 
 
-class FP8Linear(Mixin):
+class FP8Linear(Converted):
     """Mixed into an `nn.Linear` or a `Conv1D`, this hands its matmuls to a back end's engine."""
 
-    fp8: Engine | None
+    fp8_engine: Engine
     weight: Tensor
     bias: Tensor | None
 
@@ -80,11 +80,19 @@ class FP8Linear(Mixin):
         return f"FP8{base.__name__}"
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.fp8 is None or input.numel() == 0:
+        if self.fp8_origin is None or input.numel() == 0:
             return super().forward(input)
         weight, width = self.weight, input.shape[-1]
-        expected = weight.shape[0 if is_transposed(self) else 1]
+        expected = weight.shape[0 if stores_transposed(self) else 1]
         if width != expected:  # padding could hide it
             raise RuntimeError(f"This layer takes {expected} features, but its input has {width}.")
-        output = self.fp8(input.reshape(-1, width), weight, self.bias, compute_dtype(input))
+        output = self.fp8_engine(input.reshape(-1, width), weight, self.bias, compute_dtype(input))
         return output.view(*input.shape[:-1], output.shape[1])
+
+
+def matrix_of(layer: object) -> FP8Matrix | None:
+    """The layer's own matrix, if the native back end has converted it."""
+    if isinstance(layer, FP8Linear) and layer.fp8_origin is not None:
+        engine = layer.fp8_engine
+        return engine.matrix if isinstance(engine, NativeEngine) else None
+    return None

@@ -1,78 +1,170 @@
-"""The second half of a decoder block: residual add, norm, gated MLP and residual add."""
+"""The second half of a decoder block: x + mlp(norm(x)), gated or not."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8lightning.layers.matmuls import Matmuls, fresh, refuse_double_backward
-from fp8lightning.ops.cast import cast, cast_swiglu_backward
-from fp8lightning.ops.fp8 import Cast
-from fp8lightning.ops.norm import add_and_rstd, norm_backward
+from fp8lightning.layers.autograd import as_residual, compute_dtype, fresh, refuse_double_backward
+from fp8lightning.layers.converted import has_hooks
+from fp8lightning.layers.forward_code import UNTESTED, code_of
+from fp8lightning.layers.linear import matrix_of
+from fp8lightning.layers.matrix import FP8Matrix
+from fp8lightning.layers.normed_input import (
+    is_plain_fp8,
+    joined_bias,
+    normed_projection_backward,
+    projection_obstacle,
+)
+from fp8lightning.ops.cast import cast, cast_again, cast_gradient
+from fp8lightning.ops.fp8 import FP8Tensor, transposed_only
+from fp8lightning.ops.producers.activation import Activated, Activation
+from fp8lightning.ops.producers.rms_norm import RMS_NORM
+from fp8lightning.ops.producers.stack import STACK
+
+_ACTIVATION_FILES = ["silu"]  # in ops/producers/
+ACTIVATIONS: list[Activation] = [
+    each
+    for file in _ACTIVATION_FILES
+    for each in import_module(f"fp8lightning.ops.producers.{file}").ACTIVATIONS
+]
+
+# The body of the forward, and whether it is gated.
+TESTED_MLPS = {
+    "_2 = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))\nreturn _2": True,
+    "return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))": True,
+    "return self.down_proj(self.act_fn(self.up_proj(x)))": False,
+}
 
 
-class GatedMLP(torch.autograd.Function):
-    """x + down(silu(gate(norm(x))) * up(norm(x))), where x = residual + delta, both [..., width].
+class _MLP(torch.autograd.Function):
+    """All of x + down(activation(up(norm(x)))) but its last matmul, for x [tokens, width].
 
-    Neither the normalized x nor the gated product exists outside FP8: the backward pass casts them
-    again from x and from `gate_up`, and with `recompute` it multiplies out `gate_up` again too.
+    It returns x, which stands for the output in the graph, and the operands of `_AddDown`. That matmul is
+    apart so that activation checkpointing, which stops at the last saved tensor, need not repeat it.
+
+    Neither the normalized x nor the activation exists outside FP8. The backward pass casts them again, from
+    x and from `hidden`, the first matmul's output. With `recompute` it multiplies that out again too.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
-        residual: Tensor,
-        delta: Tensor,
-        gain: Tensor,
-        gate: Tensor,
-        up: Tensor,
-        down: Tensor,
-        first: Matmuls,
-        second: Matmuls,
+        up: FP8Matrix,
+        down: FP8Matrix,
+        activation: Activated,
         eps: float,
         dtype: torch.dtype,
         training: bool,
         recompute: bool,
-    ) -> Tensor:
-        x, rstd = add_and_rstd(residual.flatten(0, -2), delta.flatten(0, -2), eps)
-        normed = cast(first.input, "norm", x, rstd, gain, columns=False)
-        first8 = first.cast_weights([gate, up], training)
-        gate_up = first.output(normed, first8, (x.shape[0], 2 * gate.shape[0]), dtype)
-        hidden = cast(second.input, "swiglu", gate_up, columns=False)
-        second8 = second.cast_weights([down], training)
+        x: Tensor,
+        up_bias: Tensor | None,
+        down_weight: Tensor,
+        norm_weight: Tensor,
+        *up_weights: Tensor,
+    ) -> tuple[Tensor, FP8Tensor, FP8Tensor]:
+        normed = cast(up.input, RMS_NORM, (x, norm_weight, None, eps), True, False)
+        up8 = up.cast_weights(up_weights, training)
+        shape = x.shape[0], len(up_weights) * up_weights[0].shape[0]
+        hidden = up.output(normed, up8, shape, dtype, up_bias)
+        activated = cast(down.input, activation, (hidden,), True, False)
+        down8 = down.cast_weights((down_weight,), training)
         ctx.save_for_backward(
-            x, rstd, gain, gate, up, down, None if recompute else gate_up, normed.scale, hidden.scale,
-            first8.rows if recompute and first8.columns is not None else None,
-            first8.columns, first8.scale, second8.columns, second8.scale,
+            x, None if recompute else hidden, normed.scale, activated.scale,
+            up8.data if recompute and up8.data_t is not None else None, up8.data_t, up8.scale,
+            down8.data_t, down8.scale, up_bias, down_weight, norm_weight, *up_weights,
         )  # fmt: skip
-        ctx.first, ctx.second, ctx.dtype = first, second, dtype
-        return fresh((x + second.output(hidden, second8, (x.shape[0], x.shape[1]), dtype)).view_as(residual))
+        ctx.up, ctx.down, ctx.activation, ctx.eps, ctx.dtype = up, down, activation, eps, dtype
+        return fresh(x), activated, down8
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, hidden, normed_scale, activated_scale, up_data, up_t, up_scale, *rest = ctx.saved_tensors
+        down_t, down_scale, up_bias, down_weight, norm_weight, *up_weights = rest
+        up, down, eps, dtype = ctx.up, ctx.down, ctx.eps, ctx.dtype
+        for_up_bias, for_down, *needed = ctx.needs_input_grad[8:]
+        tokens, inner = x.shape[0], up_weights[0].shape[0]
+
+        up8 = up.recast_weights(up_weights, FP8Tensor(up_data, up_scale, up_t, up_scale), hidden is None)
+        if hidden is None:
+            normed = cast_again(up.input, RMS_NORM, (x, norm_weight, None, eps), normed_scale, True, False)
+            hidden = up.output(normed, up8, (tokens, len(up_weights) * inner), dtype, up_bias)
+            del normed
+
+        dy = cast(down.grad, STACK, (grad,), True, for_down)
+        down8 = down.recast_weights((down_weight,), transposed_only(down_t, down_scale))
+        inputs = hidden, down.input_grad(dy, down8, (tokens, inner), dtype)
+        hidden_grad, activated_t, up_bias_grad = cast_gradient(
+            up.grad, ctx.activation.grad, inputs, True, any(needed[1:]), for_up_bias,
+            activated_scale if for_down else None,
+        )  # fmt: skip
+        del hidden, inputs, down8
+        activated = transposed_only(activated_t, activated_scale)
+        down_grads = down.weight_grads(dy, activated, (down_weight,), (for_down,))
+        del dy, activated, activated_t
+
+        x_grad, *grads = normed_projection_backward(
+            up, hidden_grad, up8, up_weights, needed, x, norm_weight, normed_scale, eps, grad, dtype
+        )
+        return *[None] * 7, x_grad, up_bias_grad, *down_grads, *grads
+
+
+class _AddDown(torch.autograd.Function):
+    """The last matmul of `_MLP`, whose backward pass does all the work."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, down: FP8Matrix, activated: FP8Tensor, down8: FP8Tensor) -> Tensor:
+        return fresh(down.output_plus(x, activated, down8))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        x, rstd, gain, gate, up, down, gate_up, normed_scale, hidden_scale, *weights8 = ctx.saved_tensors
-        first, second, dtype, needed = ctx.first, ctx.second, ctx.dtype, ctx.needs_input_grad
-        shape, grad = grad.shape, grad.flatten(0, -2)
-        tokens, inner, recompute = x.shape[0], gate.shape[0], gate_up is None
+        return grad, None, None, None
 
-        normed = cast(first.input, "norm", x, rstd, gain, rows=recompute, scale=normed_scale)
-        first8 = first.recast_weights([gate, up], Cast(*weights8[:3]), rows=recompute)
-        if recompute:
-            gate_up = first.output(normed, first8, (tokens, 2 * inner), dtype)
 
-        grad8 = cast(second.grad, "plain", grad)
-        second8 = second.recast_weights([down], Cast(None, *weights8[3:]))
-        hidden_grad = second.input_grad(grad8, second8, (tokens, inner), dtype)
-        gate_up_grad, hidden = cast_swiglu_backward(
-            first.grad, second.input, gate_up, hidden_grad, hidden_scale
-        )
-        del gate_up, hidden_grad, second8
-        down_grads = second.weight_grads(grad8, hidden, [down], needed[5:6])
-        del grad8, hidden
+def up_layers(mlp: Any) -> tuple[Any, ...]:
+    return (mlp.gate_proj, mlp.up_proj) if TESTED_MLPS[code_of(mlp).body] else (mlp.up_proj,)
 
-        first_grads = first.weight_grads(gate_up_grad, normed, [gate, up], needed[3:5])
-        normed_grad = first.input_grad(gate_up_grad, first8, x.shape, dtype)
-        x_grad, gain_grad = norm_backward(normed_grad, x, rstd, gain, grad)
-        x_grad = x_grad.view(shape)
-        return x_grad, x_grad, gain_grad, *first_grads, *down_grads, *[None] * 6
+
+def mlp_obstacle(norm: nn.Module, mlp: Any) -> str | None:
+    """What keeps this half, as it is now, from running fused."""
+    if code_of(mlp).body not in TESTED_MLPS:
+        return UNTESTED
+    layers = up_layers(mlp)
+    if not is_plain_fp8(mlp.down_proj):
+        return "a projection is excluded or has an adapter"
+    if obstacle := projection_obstacle(norm, layers):
+        return obstacle
+    if _activation_of(mlp.act_fn) is None:
+        return "its activation is not one that has been tested"
+    return (
+        "a module inside it has hooks" if has_hooks(norm, mlp, mlp.act_fn, mlp.down_proj, *layers) else None
+    )
+
+
+def mlp_half(x: Tensor, norm: Any, mlp: Any, up: FP8Matrix, recompute: bool) -> Tensor:
+    layers, out, activation, dtype = (
+        up_layers(mlp),
+        mlp.down_proj,
+        _activation_of(mlp.act_fn),
+        compute_dtype(x),
+    )
+    assert activation is not None
+    down, rows = matrix_of(out), as_residual(x.flatten(0, -2), dtype)
+    rows, activated, down8 = _MLP.apply(
+        up, down, activation.gated if len(layers) == 2 else activation.plain,
+        float(norm.variance_epsilon), dtype, torch.is_grad_enabled(), recompute,
+        rows, joined_bias(layers), out.weight, norm.weight, *[layer.weight for layer in layers],
+    )  # fmt: skip
+    rows = _AddDown.apply(rows, down, activated, down8)
+    return (rows if out.bias is None else rows + out.bias.to(rows.dtype)).view_as(x)
+
+
+def _activation_of(module: Any) -> Activation | None:
+    if isinstance(module, nn.Module):
+        body = code_of(module).body
+        for activation in ACTIVATIONS:
+            if activation.is_computed_by(module, body):
+                return activation
+    return None

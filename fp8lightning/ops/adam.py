@@ -1,9 +1,9 @@
-"""One Adam update of one local weight, in place: its PyTorch definition, and the way to its kernel.
+"""One Adam update of one local weight, in place: its PyTorch definition.
 
 `state` holds plain contiguous tensors with the weight's rows:
 
-    momentum, rms   both moments (adam_format.py): FP8 codes, or fp32 for a small weight
-    scales          with FP8 codes only: (rows, blocks, 3)
+    momentum, rms   both moments (adam_format.py): FP8 values, or fp32 for a small weight
+    scales          with FP8 values only: (rows, blocks, 3)
     peak_rms        with amsgrad only
     low_bits        with a 16-bit weight only
 """
@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 
 from fp8lightning.ops import adam_format as fmt
-from fp8lightning.ops.dispatch import runs_kernels
-from fp8lightning.ops.fp8 import decode
+from fp8lightning.ops.fp8 import to_float32
 
 _CACHE_SIZED_PIECE = 2**16
 
@@ -35,31 +34,15 @@ class AdamSettings(NamedTuple):
     weight_decay: float  # AdamW's
 
 
-def adam_update(
-    weight: Tensor,
-    grad: Tensor,
-    state: Mapping[str, Tensor],
-    step: Tensor,
-    settings: AdamSettings,
-    first_index: int = 0,
-) -> None:
-    """`step` already counts this update. `first_index` is where `weight` starts in the unsharded weight."""
-    if runs_kernels(weight):
-        from fp8lightning.ops.adam_check import checked_kernel
-
-        checked_kernel(weight, grad, state, step, settings, first_index)
-    else:
-        adam_definition(weight, grad, state, step, settings, first_index)
-
-
 def adam_definition(
     weight: Tensor,
     grad: Tensor,
     state: Mapping[str, Tensor],
     step: Tensor,
     settings: AdamSettings,
-    first_index: int = 0,
+    first_index: int,
 ) -> None:
+    """`step` already counts this update. `first_index` is where `weight` starts in the unsharded weight."""
     if settings.skip:
         return
     weight, grad = torch.atleast_1d(weight, grad)
@@ -69,7 +52,7 @@ def adam_definition(
 
 
 def row_pieces(tensor: Tensor, size: int) -> Iterator[tuple[slice, int]]:
-    """Runs of whole rows with about `size` entries, each with the index of its first entry."""
+    """Runs of full rows with about `size` entries, each with the index of its first entry."""
     width = math.prod(tensor.shape[1:])
     count = max(1, size // max(1, width))
     for row in range(0, len(tensor), count):
@@ -92,17 +75,17 @@ def write_moments(state: Mapping[str, Tensor], momentum: Tensor, rms: Tensor, fi
 class _Blocks:
     """Views tensors of one shape as (rows, blocks, BLOCK). With fp32 state, each entry is its own block."""
 
-    def __init__(self, like: Tensor, coded: bool) -> None:
-        self.shape, self.device, self.coded = like.shape, like.device, coded
+    def __init__(self, like: Tensor, in_fp8: bool) -> None:
+        self.shape, self.device, self.in_fp8 = like.shape, like.device, in_fp8
 
     def view(self, tensor: Tensor) -> Tensor:
-        return fmt.to_blocks(tensor.flatten(1)) if self.coded else tensor.reshape(-1, 1)
+        return fmt.to_blocks(tensor.flatten(1)) if self.in_fp8 else tensor.reshape(-1, 1)
 
     def read(self, tensor: Tensor) -> Tensor:
-        return self.view(decode(tensor))
+        return self.view(to_float32(tensor))
 
     def restore(self, blocks: Tensor) -> Tensor:
-        if self.coded:
+        if self.in_fp8:
             blocks = blocks.flatten(1)[:, : math.prod(self.shape[1:])]
         return blocks.reshape(self.shape)
 
@@ -147,13 +130,13 @@ def _update_rows(
 
 def _load_moments(blocks: _Blocks, state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     momentum, rms = blocks.read(state["momentum"]), blocks.read(state["rms"])
-    return fmt.decode_moments(momentum, rms, state["scales"]) if blocks.coded else (momentum, rms)
+    return fmt.decode_moments(momentum, rms, state["scales"]) if blocks.in_fp8 else (momentum, rms)
 
 
 def _store_moments(
     blocks: _Blocks, state: Mapping[str, Tensor], momentum: Tensor, rms: Tensor, random: Tensor
 ) -> None:
-    if blocks.coded:
+    if blocks.in_fp8:
         momentum, rms, scales = fmt.encode_moments(momentum, rms, random)
         state["scales"].copy_(scales)
     state["momentum"].copy_(blocks.restore(momentum))

@@ -3,7 +3,7 @@
 The moments are kept as `rms = sqrt(v)` and `momentum = m / sqrt(v)`. The ratio is about one whatever the
 size of the gradients, and since it is the step itself, no error in `rms` can make a step large.
 All rounding is stochastic: a value may change by far less than one code in a step, and must still move.
-These are the PyTorch definitions, which kernels/adam.py follows.
+These are the PyTorch definitions, which adam_kernel.py follows.
 """
 
 import torch

@@ -1,109 +1,180 @@
-"""Computing a matrix and casting it to FP8 in one go. `values` lists the ops."""
+"""Computing a producer's matrix and casting it to FP8, in one pass over memory."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from fp8lightning.ops.dispatch import runs_kernels
-from fp8lightning.ops.fp8 import Cast, empty_codes, pad_matrix, quantize, scale_for
+from fp8lightning.ops.cast_check import check_cast, check_evaluate, matrix_variant
+from fp8lightning.ops.cast_kernel import Outputs, cast_kernel, evaluate_kernel
+from fp8lightning.ops.dispatch import op
+from fp8lightning.ops.fp8 import E4M3, FP8Tensor, empty_padded, pad_matrix, quantize, scale_for
 from fp8lightning.ops.observers import is_observed, show
-from fp8lightning.ops.site import Site
-from fp8lightning.ops.values import VALUES, inputs_for_rows, shape_of
+from fp8lightning.ops.producers.base import Inputs, Producer
+from fp8lightning.ops.quantizer import Quantizer
 
 
 def cast(
-    site: Site, op: str, *inputs: Tensor, rows: bool = True, columns: bool = True, scale: Tensor | None = None
-) -> Cast:
-    """Cast `op(*inputs)` to the layouts asked for. `scale` repeats an earlier cast of the same values."""
-    if torch.compiler.is_compiling():
-        by_rows, by_columns, new_scale = _opaque_cast(
-            site.handle, site.dtype, op, inputs, rows, columns, scale
-        )
-        return Cast(by_rows if rows else None, by_columns if columns else None, new_scale)
-    site.used = True
-    if runs_kernels(inputs[0]):
-        from fp8lightning.ops.kernels import cast_launch
+    quantizer: Quantizer,
+    producer: Producer,
+    inputs: Inputs,
+    data: bool = True,
+    data_t: bool = True,
+    scale: Tensor | None = None,
+) -> FP8Tensor:
+    """The layouts asked for. The scale follows from the matrix's amax, unless one is given."""
+    return _run(quantizer, producer, inputs, data, data_t, scale, None, False, True).matrix
 
-        result = cast_launch.cast(site, op, inputs, rows, columns, scale)
-    else:
-        result = _cast_definition(VALUES[op](*inputs), site.dtype, rows, columns, scale)
-    if scale is None:
-        _show_observers(site, op, inputs, result)
+
+def cast_again(
+    quantizer: Quantizer, producer: Producer, inputs: Inputs, scale: Tensor, data: bool, data_t: bool
+) -> FP8Tensor:
+    """Repeat an earlier cast of the same values, with its scale. Observers have seen it already."""
+    return _run(quantizer, producer, inputs, data, data_t, scale, None, False, False).matrix
+
+
+def cast_gradient(
+    quantizer: Quantizer,
+    producer: Producer,
+    inputs: Inputs,
+    for_input: bool,
+    for_weight: bool,
+    for_bias: bool,
+    byproduct_scale: Tensor | None = None,
+) -> Outputs:
+    """What a linear layer needs of its output's gradient. With its scale, the byproduct is cast too."""
+    return _run(quantizer, producer, inputs, for_input, for_weight, None, byproduct_scale, for_bias, True)
+
+
+def evaluate(producer: Producer, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    """The producer's matrix in high precision, for a layer that stays out of FP8."""
+    return _evaluate(inputs[0], producer, inputs, dtype)
+
+
+def _run(
+    quantizer: Quantizer,
+    producer: Producer,
+    inputs: Inputs,
+    data: bool,
+    data_t: bool,
+    scale: Tensor | None,
+    byproduct_scale: Tensor | None,
+    sum_columns: bool,
+    is_new: bool,
+) -> Outputs:
+    if torch.compiler.is_compiling():
+        tensors = [each for each in inputs if not isinstance(each, float)]
+        new_scale, *made = _opaque_cast(
+            quantizer.handle, quantizer.dtype, producer.name, tensors, list(inputs[len(tensors) :]),
+            data, data_t, scale, byproduct_scale, sum_columns, is_new,
+        )  # fmt: skip
+        wanted = data, data_t, byproduct_scale is not None, sum_columns
+        rows, columns, byproduct_t, sums = (made.pop(0) if each else None for each in wanted)
+        return Outputs(FP8Tensor(rows, new_scale, columns, new_scale), byproduct_t, sums)
+    quantizer.used = True
+    result = _cast(inputs[0], quantizer, producer, inputs, data, data_t, scale, byproduct_scale, sum_columns)
+    if is_new and is_observed():
+        _show_observers(quantizer, producer, inputs, result.matrix)
     return result
 
 
-def _cast_definition(
-    values: Tensor, dtype: torch.dtype, rows: bool, columns: bool, scale: Tensor | None
-) -> Cast:
+def _variant(
+    _: Tensor,
+    quantizer: Quantizer,
+    producer: Producer,
+    inputs: Inputs,
+    with_data: bool,
+    with_data_t: bool,
+    scale: Tensor | None,
+    byproduct_scale: Tensor | None,
+    sum_columns: bool,
+) -> Hashable:
+    flags = with_data, with_data_t, scale is None, byproduct_scale is None, sum_columns
+    return matrix_variant(producer, inputs), quantizer.dtype, quantizer.exact, flags
+
+
+@op(cast_kernel, _variant, check_cast)
+def _cast(
+    first: Tensor,
+    quantizer: Quantizer,
+    producer: Producer,
+    inputs: Inputs,
+    with_data: bool,
+    with_data_t: bool,
+    scale: Tensor | None,
+    byproduct_scale: Tensor | None,
+    sum_columns: bool,
+) -> Outputs:
+    values, byproduct_t = producer.values(inputs), None
     if scale is None:
-        scale = 1 / scale_for(values.abs().amax(), dtype)
-    codes = quantize(pad_matrix(values), 1 / scale, dtype)
-    return Cast(codes.contiguous() if rows else None, codes.t().contiguous() if columns else None, scale)
+        scale = 1 / scale_for(values.abs().amax(), quantizer.dtype)
+    data = quantize(pad_matrix(values), 1 / scale, quantizer.dtype)
+    if producer.byproduct and byproduct_scale is not None:
+        byproduct = pad_matrix(producer.byproduct.values(inputs[:1]))
+        byproduct_t = quantize(byproduct, 1 / byproduct_scale, E4M3).t().contiguous()
+    matrix = FP8Tensor(
+        data.contiguous() if with_data else None, scale, data.t().contiguous() if with_data_t else None, scale
+    )
+    return Outputs(matrix, byproduct_t, values.sum(0) if sum_columns else None)
 
 
-def cast_swiglu_backward(
-    grad_site: Site, hidden_site: Site, gate_up: Tensor, grad: Tensor, hidden_scale: Tensor
-) -> tuple[Cast, Cast]:
-    """The gradient of `gate_up`, and the columns of `swiglu(gate_up)` again, from one read of `gate_up`."""
-    if not runs_kernels(gate_up):
-        hidden = cast(hidden_site, "swiglu", gate_up, rows=False, scale=hidden_scale)
-        return cast(grad_site, "swiglu_grad", gate_up, grad), hidden
-    from fp8lightning.ops.kernels import cast_launch
-
-    hidden = Cast(None, empty_codes(grad, grad.shape[1], grad.shape[0], hidden_site.dtype), hidden_scale)
-    result = cast_launch.cast(grad_site, "swiglu_grad", (gate_up, grad), True, True, None, hidden)
-    _show_observers(grad_site, "swiglu_grad", (gate_up, grad), result)
-    return result, hidden
+@op(evaluate_kernel, lambda _, *args: (matrix_variant(*args[:2]), args[2]), check_evaluate)
+def _evaluate(first: Tensor, producer: Producer, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    return producer.values(inputs).to(dtype)
 
 
-def evaluate(op: str, *inputs: Tensor, dtype: torch.dtype) -> Tensor:
-    """`op(*inputs)` in a wide dtype, for a layer that stays out of FP8."""
-    if not runs_kernels(inputs[0]):
-        return VALUES[op](*inputs).to(dtype)
-    from fp8lightning.ops.kernels import cast_launch
-
-    return cast_launch.evaluate(op, inputs, dtype)
-
-
-def _show_observers(site: Site, op: str, inputs: Sequence[Tensor], result: Cast) -> None:
+def _show_observers(quantizer: Quantizer, producer: Producer, inputs: Inputs, result: FP8Tensor) -> None:
     def piece(rows: slice) -> tuple[Tensor, Tensor]:
-        values = VALUES[op](*inputs_for_rows(op, inputs, rows)).detach()
+        values = producer.values(producer.for_rows(inputs, rows)).detach()
         return values, result.dequantized(rows)[:, : values.shape[1]]
 
-    if is_observed():
-        show(site, shape_of(op, inputs), piece)
+    show(quantizer, producer.shape(inputs), piece)
 
 
 @torch.library.custom_op("fp8lightning::cast", mutates_args=())
 def _opaque_cast(
     handle: Tensor,
     dtype: torch.dtype,
-    op: str,
-    inputs: Sequence[Tensor],
-    rows: bool,
-    columns: bool,
+    producer: str,
+    tensors: Sequence[Tensor | None],
+    floats: Sequence[float],
+    data: bool,
+    data_t: bool,
     scale: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`cast` as one node of a compiled graph. Outputs may be neither None nor aliases of inputs."""
-    result = cast(Site.of(handle), op, *inputs, rows=rows, columns=columns, scale=scale)
-    by_rows, by_columns = (inputs[0].new_empty(0, dtype=dtype) if x is None else x for x in result[:2])
-    return by_rows, by_columns, result.scale if scale is None else scale.clone()
+    byproduct_scale: Tensor | None,
+    sum_columns: bool,
+    is_new: bool,
+) -> list[Tensor]:
+    """A cast as one node of a compiled graph: the scale, which may not alias an input, and what was asked."""
+    matrix, *others = _run(
+        Quantizer.of(handle), Producer.by_name[producer], [*tensors, *floats],
+        data, data_t, scale, byproduct_scale, sum_columns, is_new,
+    )  # fmt: skip
+    made = matrix.scale if scale is None else scale.clone(), matrix.data, matrix.data_t, *others
+    return [each for each in made if isinstance(each, Tensor)]
 
 
 @_opaque_cast.register_fake
 def _(
     handle: Tensor,
     dtype: torch.dtype,
-    op: str,
-    inputs: Sequence[Tensor],
-    rows: bool,
-    columns: bool,
+    producer: str,
+    tensors: Sequence[Tensor],
+    floats: Sequence[float],
+    data: bool,
+    data_t: bool,
     scale: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    first, (height, width) = inputs[0], shape_of(op, inputs)
-    return (
-        empty_codes(first, height, width, dtype) if rows else first.new_empty(0, dtype=dtype),
-        empty_codes(first, width, height, dtype) if columns else first.new_empty(0, dtype=dtype),
-        first.new_empty((), dtype=torch.float32),
-    )
+    byproduct_scale: Tensor | None,
+    sum_columns: bool,
+    is_new: bool,
+) -> list[Tensor]:
+    first, named = tensors[0], Producer.by_name[producer]
+    height, width = named.shape(tensors)
+    made = [
+        (True, first.new_empty((), dtype=torch.float32)),
+        (data, empty_padded(first, height, width, dtype)),
+        (data_t, empty_padded(first, width, height, dtype)),
+        (byproduct_scale is not None, empty_padded(first, width // named.parts, height, E4M3)),
+        (sum_columns, first.new_empty(width, dtype=torch.float32)),
+    ]
+    return [tensor for wanted, tensor in made if wanted]

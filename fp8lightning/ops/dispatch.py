@@ -1,104 +1,94 @@
-"""Choosing between an op's definition and its kernel, and checking the kernel before it is trusted.
+"""Choosing between an op's PyTorch definition and its GPU kernel, and checking the kernel before its use.
 
-GPU compilers have miscompiled these kernels without a word (docs/architecture.md), so every variant
-runs once beside its definition before it touches a user's tensor.
+GPU compilers have miscompiled these kernels silently (docs/architecture.md), so every variant runs once
+beside its definition before it touches a user's tensor.
 """
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Definition = TypeVar("Definition", bound=Callable[..., Any])
+from fp8lightning.ops.launch import CountingLauncher, Launcher
 
-_KERNEL_DEVICES = {"cuda"}
-_checked: set[Hashable] = set()
-_on_launch: Callable[[str, int], None] | None = None
+# Takes the kernel, the definition and a call's arguments. It raises AssertionError if the two differ.
+Check = Callable[..., None]
 
 
 class KernelMismatchError(RuntimeError):
     """A kernel and its PyTorch definition gave different results."""
 
 
-def runs_kernels(tensor: Tensor) -> bool:
-    """Whether ops on this tensor run their kernels rather than their definitions.
+@dataclass
+class KernelTarget:
+    """Where kernels run, and the variants that have run there."""
 
-    torch.compile gets the definitions, which it fuses with their neighbours.
-    """
-    return not torch.compiler.is_compiling() and (tensor.device.type in _KERNEL_DEVICES or is_dry_run())
+    device_type: str = "cuda"
+    make_launcher: Callable[[torch.device], Launcher] = Launcher
+    checks: bool = True
+    launchers: dict[Hashable, Launcher] = field(default_factory=dict)
+
+
+_target = KernelTarget()
+
+
+@contextmanager
+def targeting(target: KernelTarget) -> Iterator[None]:
+    global _target
+    before, _target = _target, target
+    try:
+        yield
+    finally:
+        _target = before
 
 
 @contextmanager
 def dry_run(on_launch: Callable[[str, int], None]) -> Iterator[None]:
-    """Ops take their GPU path on any tensor, but each launch only calls `on_launch(name, bytes_moved)`."""
-    global _on_launch
-    before, _on_launch = _on_launch, on_launch
-    try:
+    """Ops take their GPU path on CPU tensors, but each launch only calls `on_launch(name, bytes_moved)`."""
+    with targeting(KernelTarget("cpu", functools.partial(CountingLauncher, on_launch=on_launch), False)):
         yield
-    finally:
-        _on_launch = before
 
 
-def is_dry_run() -> bool:
-    return _on_launch is not None
+def op[**P, R](
+    kernel: Callable[..., Any], variant: Callable[..., Hashable], check: Check
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Give a definition a kernel, which runs when the first argument is on a GPU.
 
-
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, moves_data: bool = True, **options: Any) -> Any:
-    """Launch a Triton kernel. `moves_data` is false for one that usually returns without reading `args`."""
-    if _on_launch is None:
-        return kernel[grid](*args, **options)
-    moved = sum(arg.nbytes for arg in args if isinstance(arg, Tensor)) if moves_data else 0
-    return _on_launch(kernel.__name__, moved)
-
-
-def op(kernel_module: str) -> Callable[[Definition], Definition]:
-    """Mark a definition whose kernel is the function of the same name in `kernels.<kernel_module>`.
-
-    That module also has `sample_<name>`, which takes a call's arguments and returns the variant that
-    they select, and a function that builds small arguments for the same variant.
+    `kernel` takes a `Launcher` and then the definition's arguments. `variant` takes those arguments, and
+    returns all that selects a compiled binary. torch.compile gets the definition, which it can fuse.
     """
 
-    def decorate(definition: Definition) -> Definition:
-        name = definition.__name__
+    def decorate(definition: Callable[P, R]) -> Callable[P, R]:
+        def first_use(key: Hashable, device: torch.device, args: tuple[Any, ...]) -> Launcher:
+            launcher = _target.make_launcher(device)
+            if _target.checks:
+                _check(key, lambda: check(functools.partial(kernel, launcher), definition, *args))
+            _target.launchers[key] = launcher
+            return launcher
 
         @functools.wraps(definition)
         def dispatch(*args: Any) -> Any:
-            if not runs_kernels(args[0]):
-                return definition(*args)
-            kernels = import_module(f"fp8lightning.ops.kernels.{kernel_module}")
-            kernel = getattr(kernels, name)
-            variant, sample = getattr(kernels, f"sample_{name}")(*args)
-            with torch.cuda.device_of(args[0]):
-                check_once((name, *variant), lambda: _assert_close(kernel(*sample()), definition(*sample())))
-                return kernel(*args)
+            device = args[0].device
+            if torch.compiler.is_compiling() or device.type != _target.device_type:
+                return definition(*args)  # type: ignore[call-arg]
+            if device.index is not None and device.index != torch.cuda.current_device():
+                with torch.cuda.device(device):
+                    return dispatch(*args)
+            key = definition.__name__, device, variant(*args)
+            return kernel(_target.launchers.get(key) or first_use(key, device, args), *args)
 
-        return cast(Definition, dispatch)
+        return dispatch  # type: ignore[return-value]
 
     return decorate
 
 
-def _assert_close(actual: Tensor | tuple[Tensor, ...], expected: Tensor | tuple[Tensor, ...]) -> None:
-    if isinstance(actual, Tensor) and isinstance(expected, Tensor):
-        rtol = max(2 * torch.finfo(expected.dtype).eps, 1e-4)
-        torch.testing.assert_close(actual, expected, rtol=rtol, atol=1e-5 * expected.abs().max().item())
-    else:
-        for pair in zip(actual, expected, strict=True):
-            _assert_close(*pair)
-
-
-def check_once(variant: Hashable, check: Callable[[], None]) -> None:
-    """Run `check` the first time that `variant` is used. It raises AssertionError on a mismatch.
-
-    `variant` names all that selects a compiled binary: the op, dtypes, flags and alignment.
-    """
-    if variant in _checked or is_dry_run():
-        return
+def _check(variant: Hashable, check: Callable[[], None]) -> None:
     try:
-        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+        with torch.no_grad(), torch.autocast(_target.device_type, enabled=False):
             check()
     except AssertionError as mismatch:
         raise KernelMismatchError(
@@ -107,4 +97,28 @@ def check_once(variant: Hashable, check: Callable[[], None]) -> None:
             f"torch and Triton (this is torch {torch.__version__}), or point TRITON_PTXAS_PATH at a newer "
             f"ptxas, and report it.\n{mismatch}"
         ) from mismatch
-    _checked.add(variant)
+
+
+def agrees_on(sample: Callable[..., tuple[Any, ...]]) -> Check:
+    """The usual check. From a call's arguments, `sample` makes small ones of the same variant."""
+
+    def check(kernel: Callable[..., Any], definition: Callable[..., Any], *args: Any) -> None:
+        actual, expected = kernel(*sample(*args)), definition(*sample(*args))
+        for pair in (
+            [(actual, expected)] if isinstance(actual, Tensor) else zip(actual, expected, strict=True)
+        ):
+            rtol = max(2 * torch.finfo(pair[1].dtype).eps, 1e-4)
+            torch.testing.assert_close(*pair, rtol=rtol, atol=1e-5 * pair[1].abs().max().item())
+
+    return check
+
+
+def sample_like(tensor: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Normal random values of `tensor`'s dtype and device. The global generator is left alone."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values.to(tensor.device, tensor.dtype)
+
+
+def dtypes_of(*arguments: Any) -> tuple[torch.dtype | None, ...]:
+    """None for an argument that is no tensor."""
+    return tuple([getattr(argument, "dtype", None) for argument in arguments])

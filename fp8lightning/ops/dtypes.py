@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-WIDE = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-WIRE = WIDE | {"fp8": torch.float8_e4m3fn}
+HIGH_PRECISION_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+COMMUNICATION_DTYPES = HIGH_PRECISION_DTYPES | {"fp8": torch.float8_e4m3fn}
 
 
 def dtype_named(

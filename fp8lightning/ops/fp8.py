@@ -14,33 +14,40 @@ LIMIT_BITS = {E4M3: 0x43E00000, E5M2: 0x47600000}
 _E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(E4M3).float()
 
 
-class Cast(NamedTuple):
-    """A matrix in FP8: `rows * scale`.
+class FP8Tensor(NamedTuple):
+    """A matrix in FP8: `data * scale`, and its transpose, `data_t * scale_t`.
 
     An FP8 matmul wants both operands contiguous along the inner size, and training multiplies each
     matrix along both of its sizes. So it is kept in up to two layouts, each padded with zeros to
-    multiples of 16.
+    multiples of 16. A scale is a power of two, or NaN if the matrix held any non-finite value.
     """
 
-    rows: Tensor | None  # [height, width]
-    columns: Tensor | None  # [width, height]
-    scale: Tensor  # a power of two; NaN if the matrix held any non-finite value
+    data: Tensor | None  # [height, width]
+    scale: Tensor
+    data_t: Tensor | None  # [width, height]
+    scale_t: Tensor
 
-    def transposed(self) -> "Cast":
-        return Cast(self.columns, self.rows, self.scale)
+    def t(self) -> "FP8Tensor":
+        return FP8Tensor(self.data_t, self.scale_t, self.data, self.scale)
 
     def dequantized(self, rows: slice = slice(None)) -> Tensor:
         """Those rows of the padded matrix, in float32."""
-        codes = self.rows if self.columns is None else self.columns.t()
-        assert codes is not None
-        return decode(codes[rows]) * self.scale
+        if self.data is not None:
+            return to_float32(self.data[rows]) * self.scale
+        assert self.data_t is not None
+        return to_float32(self.data_t.t()[rows]) * self.scale_t
 
 
-def decode(codes: Tensor) -> Tensor:
-    """`codes.float()`, for which a CPU takes five times as long as for a table."""
-    if codes.dtype == E4M3 and codes.is_cpu and not torch.compiler.is_compiling():
-        return _E4M3_VALUES.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
-    return codes.float()
+def transposed_only(data_t: Tensor | None, scale: Tensor) -> FP8Tensor:
+    """What a backward pass gets back from the two tensors that its forward pass saved."""
+    return FP8Tensor(None, scale, data_t, scale)
+
+
+def to_float32(values: Tensor) -> Tensor:
+    """`values.float()`, for which a CPU takes five times as long on E4M3 as for a table."""
+    if values.dtype == E4M3 and values.is_cpu and not torch.compiler.is_compiling():
+        return _E4M3_VALUES.index_select(0, values.view(torch.uint8).flatten().int()).view(values.shape)
+    return values.float()
 
 
 def padded(size: int) -> int:
@@ -48,8 +55,8 @@ def padded(size: int) -> int:
     return (size + 15) // 16 * 16
 
 
-def empty_codes(like: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
-    return like.new_empty((padded(height), padded(width)), dtype=dtype)
+def empty_padded(like: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty(padded(height), padded(width), dtype=dtype)
 
 
 def pad_matrix(matrix: Tensor) -> Tensor:
@@ -68,6 +75,6 @@ def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def quantize(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """The codes of `values * scale`, saturating as a GPU's conversion does."""
+    """`values * scale` in FP8, saturating as a GPU's conversion does."""
     limit = torch.finfo(dtype).max
     return (values.float() * scale).clamp_(-limit, limit).to(dtype)

@@ -1,36 +1,116 @@
-"""The FP8 matmul. Its kernel is cuBLAS's."""
+"""The FP8 matmul. Its kernel is cuBLASLt's."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8lightning.ops.dispatch import is_dry_run
-from fp8lightning.ops.fp8 import Cast, decode
+from fp8lightning.ops.dispatch import agrees_on, dtypes_of, op
+from fp8lightning.ops.fp8 import FP8Tensor, to_float32
+from fp8lightning.ops.launch import Launcher, dense
+
+_TENSORWISE = F.ScalingType.TensorWise
 
 
 def scaled_matmul(
-    a: Cast,
-    b: Cast,
+    a: FP8Tensor,
+    b: FP8Tensor,
     shape: tuple[int, int],
     dtype: torch.dtype,
     fast_accum: bool,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`a @ b.T + bias` from the operands' rows, cut from its padded size down to `shape`."""
-    assert a.rows is not None and b.rows is not None
-    height, width = shape
+    """`a @ b.T + bias` from the operands' data, cut from its padded size down to `shape`."""
+    assert a.data is not None and b.data is not None
+    (height, width), late_bias = shape, None
     if bias is not None:
-        bias = F.pad(bias, (0, b.rows.shape[0] - bias.shape[0]))  # a copy, and so aligned as cuBLASLt wants
-    if a.rows.is_cuda or is_dry_run():
-        free_bias = None
-        if bias is not None and dtype != torch.float32:  # cuBLASLt adds it only to a 16-bit output
-            free_bias, bias = bias.to(dtype), None
-        product = torch._scaled_mm(
-            a.rows, b.rows.t(), a.scale, b.scale, free_bias, out_dtype=dtype, use_fast_accum=fast_accum
-        )
+        bias = F.pad(bias, (0, b.data.shape[0] - bias.shape[0]))  # a copy, and so aligned as cuBLASLt wants
+        # It adds a bias only to a 16-bit output.
+        bias, late_bias = (None, bias[:width]) if dtype == torch.float32 else (bias.to(dtype), None)
+    operands = a.data, b.data, a.scale, b.scale, fast_accum, dtype, bias
+    if torch.compiler.is_compiling() and a.data.is_cuda:
+        product = _scaled_mm(None, *operands)
     else:
-        with torch.autocast(a.rows.device.type, enabled=False):
-            product = (decode(a.rows) @ decode(b.rows).t()).mul_(a.scale * b.scale)
-    if bias is not None:
-        product += bias
-    return product[:height, :width].to(dtype).contiguous()
+        product = _multiply(*operands)
+    if height % 16 or width % 16:
+        product = product[:height, :width].contiguous()
+    return product if late_bias is None else product.add_(late_bias)
+
+
+def scaled_matmul_add(total: Tensor, a: FP8Tensor, b: FP8Tensor, fast_accum: bool, in_place: bool) -> Tensor:
+    """`total + a @ b.T` in `total`'s dtype. The matmul itself adds, unless the operands are padded."""
+    assert a.data is not None and b.data is not None
+    height, width = total.shape
+    if torch.compiler.is_compiling() or height % 16 or width % 16 or (in_place and dense(total) is not total):
+        product = scaled_matmul(a, b, (height, width), total.dtype, fast_accum)
+        return total.add_(product) if in_place else total + product
+    return _multiply_add(a.data, b.data, a.scale, b.scale, fast_accum, dense(total), in_place)
+
+
+def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return (to_float32(a) @ to_float32(b).t()).mul_(a_scale * b_scale)
+
+
+def _scaled_mm(
+    _: Launcher | None,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    fast_accum: bool,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+) -> Tensor:
+    return F.scaled_mm(
+        a, b.t(), a_scale, _TENSORWISE, b_scale, _TENSORWISE,
+        bias=bias, output_dtype=dtype, use_fast_accum=fast_accum,
+    )  # fmt: skip
+
+
+def _scaled_addmm(
+    _: Launcher,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    fast_accum: bool,
+    total: Tensor,
+    in_place: bool,
+) -> Tensor:
+    addmm = F.scaled_addmm_ if in_place else F.scaled_addmm
+    return addmm(total, a, b.t(), a_scale, _TENSORWISE, b_scale, _TENSORWISE, use_fast_accum=fast_accum)
+
+
+def _sample(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Small integers, whose sums are exact in any order and with fast accumulation."""
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(like: Tensor, *shape: int) -> Tensor:
+        return torch.randint(-2, 3, shape, generator=generator, device="cpu").float().to(like)
+
+    operands = integers(a, 48, 64), integers(b, 32, 64), a_scale.new_full((), 4), b_scale.new_full((), 0.5)
+    return *operands, *(integers(x, *(48, 32)[-x.ndim :]) if isinstance(x, Tensor) else x for x in rest)
+
+
+@op(_scaled_mm, lambda a, b, *args: (dtypes_of(a, b, args[4]), args[2:4]), agrees_on(_sample))
+def _multiply(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    fast_accum: bool,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+) -> Tensor:
+    product = _product(a, b, a_scale, b_scale)
+    return (product if bias is None else product.add_(bias)).to(dtype)
+
+
+@op(_scaled_addmm, lambda a, b, *args: (dtypes_of(a, b, args[3]), args[2], args[4]), agrees_on(_sample))
+def _multiply_add(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, fast_accum: bool, total: Tensor, in_place: bool
+) -> Tensor:
+    product = _product(a, b, a_scale, b_scale)
+    return total.add_(product) if in_place else product.add_(total).to(total.dtype)

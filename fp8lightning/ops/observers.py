@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
-from fp8lightning.ops.site import Site
+from fp8lightning.ops.quantizer import Quantizer
 
-Observer = Callable[[Site, Tensor, Tensor], None]
+Observer = Callable[[Quantizer, Tensor, Tensor], None]
 _PIECE = 2**23  # entries
 _observers: list[Observer] = []
 
 
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Call `observer(site, values, values_after_the_cast)` at every cast, in float32 pieces."""
+    """Call `observer(quantizer, values, values_after_the_cast)` at every cast, in float32 pieces."""
     _observers.append(observer)
     try:
         yield
@@ -26,13 +26,15 @@ def is_observed() -> bool:
     return len(_observers) > 0
 
 
-def show(site: Site, shape: tuple[int, int], piece: Callable[[slice], tuple[Tensor, Tensor]]) -> None:
+def show(
+    quantizer: Quantizer, shape: tuple[int, int], piece: Callable[[slice], tuple[Tensor, Tensor]]
+) -> None:
     """`piece(rows)` gives some rows of a matrix of `shape`, before and after its cast.
 
-    Whole float32 copies could exhaust the memory of a run that fits until it is first watched.
+    Full float32 copies could exhaust the memory of a run that fits until it is first watched.
     """
     height, count = shape[0], max(1, _PIECE // shape[1])
     for first in range(0, height if _observers else 0, count):
         values, after = piece(slice(first, min(first + count, height)))
         for observer in _observers:
-            observer(site, values, after)
+            observer(quantizer, values, after)

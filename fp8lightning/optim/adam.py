@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fp8lightning.formats import check_version
-from fp8lightning.ops.adam import AdamSettings, adam_update
+from fp8lightning.ops.adam import AdamSettings
+from fp8lightning.ops.adam_update import adam_update
 from fp8lightning.optim import shards
 from fp8lightning.optim.offload import Streamer
 from fp8lightning.optim.state import STATE_VERSION, build_state, is_current

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fp8lightning.ops.adam import AdamSettings, adam_update, row_pieces
+from fp8lightning.ops.adam import AdamSettings, row_pieces
+from fp8lightning.ops.adam_update import adam_update
 
 PIECE_SIZE = 2**24  # entries: about 120 MB of state and fp32 gradients
 

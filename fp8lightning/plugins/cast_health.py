@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8lightning.ops.site import Site
+from fp8lightning.ops.quantizer import Quantizer
 
 ROLES = ("input", "weight", "gradient")
 MEASURES = {"snr_db": "signal to noise (dB)", "underflow": "share lost to underflow", "amax": "amax"}
@@ -32,13 +32,13 @@ class CastRecorder:
         self._pieces: dict[tuple[str, str], list[Tensor]] = {}
 
     @torch.no_grad()
-    def __call__(self, site: Site, values: Tensor, after: Tensor) -> None:
+    def __call__(self, quantizer: Quantizer, values: Tensor, after: Tensor) -> None:
         amax = torch.linalg.vector_norm(values, math.inf)
         unit = amax.clamp(min=1e-37)  # keeps the squares in range
         signal, noise = ((x / unit).square_().sum().double() * unit * unit for x in (values, after - values))
         live = values.count_nonzero()
         piece = torch.stack([amax, live, live - after.count_nonzero(), signal, noise])
-        self._pieces.setdefault((site.name, site.role), []).append(piece)
+        self._pieces.setdefault((quantizer.name, quantizer.role), []).append(piece)
 
     def sums(self) -> Sums:
         return {key: _combine(torch.stack(pieces)) for key, pieces in self._pieces.items()}

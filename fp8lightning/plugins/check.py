@@ -13,7 +13,8 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from fp8lightning.backends.conversion import Conversion, convert, device_of, revert
+from fp8lightning.backends.conversion import Conversion, device_of, revert
+from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat, Options
 from fp8lightning.plugins.layer_errors import LayerError, LayerProbe
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -54,14 +55,26 @@ def check_layers(
     max_batches: int = 4,
     output_limit: float = OUTPUT_LIMIT,
     gradient_limit: float = GRADIENT_LIMIT,
-    **options: Any,
+    backend: str = "native",
+    scaling: Any = None,
+    exclude: Exclude = (),
+    keep_ends: bool = True,
+    fast_accum: FastAccum = None,
+    grad_format: GradFormat = None,
+    weight_dtype: DType = None,
+    compute_dtype: DType = "auto",
+    cache_weights: bool = True,
+    fuse: bool = True,
+    recompute_mlp: bool = False,
+    head_chunk: int = 4096,
 ) -> CheckResult:
     """Run a few batches in high precision and in FP8 on a copy of `model`, and rank its layers by error.
 
     `loss_fn(model, batch)` defaults to a LightningModule's `training_step`, or else `model(**batch).loss`.
-    `options` are those of `convert`. Print the result to see the ranking and an `exclude` list.
+    `backend` and what follows are the options of `convert`.
+    Print the result to see the ranking and an `exclude` list.
     """
-    device = device_of(model)
+    conversion, device = Conversion(Options.among(locals())), device_of(model)
     batches = [
         move_data_to_device(batch, device) for _, batch in zip(range(max_batches), batches, strict=False)
     ]
@@ -70,10 +83,10 @@ def check_layers(
     if device.type == "meta" or not any(param.requires_grad for param in model.parameters()):
         raise ValueError("The check needs a model with real weights, some of them trainable.")
     model = copy.deepcopy(model)
-    conversion = convert(model, **options)
+    conversion.apply(model, device)
     assert conversion.report is not None
     layers = {name: model.get_submodule(name) for name in conversion.report.fp8_layers}
-    engines = {name: layer.fp8 for name, layer in layers.items()}
+    engines = {name: layer.fp8_engine for name, layer in layers.items()}
     loss_fn = loss_fn or _default_loss
     fp8_loss, fp8_gradients = _run(model, batches, loss_fn, conversion)
 
@@ -90,10 +103,12 @@ def check_layers(
     given = conversion.options.exclude
     if callable(given):
         given = [
-            glob.escape(name) for name, why in conversion.report.wide_layers.items() if why == "excluded"
+            glob.escape(name)
+            for name, why in conversion.report.high_precision_layers.items()
+            if why == "excluded"
         ]
-    exclude = [*given, *(glob.escape(layer.name) for layer in ranked if excess(layer) > 1)]
-    return CheckResult(ranked, exclude, loss, fp8_loss, _relative_error(fp8_gradients, gradients))
+    patterns = [*given, *(glob.escape(layer.name) for layer in ranked if excess(layer) > 1)]
+    return CheckResult(ranked, patterns, loss, fp8_loss, _relative_error(fp8_gradients, gradients))
 
 
 def _run(

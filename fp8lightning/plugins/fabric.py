@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Any, override
 
 import torch
 from lightning.fabric.plugins.precision import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from fp8lightning.backends.conversion import device_of
 from fp8lightning.optim.adam import VERSION_KEY, FP8Adam
@@ -19,10 +19,14 @@ from fp8lightning.plugins.precision_core import PrecisionCore
 class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
     """`FP8Precision` for Fabric, with the same arguments: `Fabric(plugins=[FP8FabricPrecision()])`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._models = nn.ModuleList()
-        self._unplaced: list[nn.Module] = []
+    @cached_property
+    def _models(self) -> nn.ModuleList:
+        return nn.ModuleList()
+
+    @cached_property
+    def _unplaced(self) -> list[nn.Module]:
+        """Models that were set up before Fabric moved them to their GPU."""
+        return []
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:

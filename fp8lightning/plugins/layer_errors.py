@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8lightning.backends.conversion import Conversion
-from fp8lightning.layers.linear import is_transposed
+from fp8lightning.layers.linear import stores_transposed
 
 
 class LayerError(NamedTuple):
@@ -67,7 +67,7 @@ class LayerProbe:
         with self.conversion.forward_context():
             fp8 = self.engine(x, weight, None, self.conversion.compute_dtype or x.dtype)
         with torch.autocast(x.device.type, enabled=False):
-            return fp8.float(), x.float() @ (weight if is_transposed(layer) else weight.t()).float()
+            return fp8.float(), x.float() @ (weight if stores_transposed(layer) else weight.t()).float()
 
 
 def _row_error(actual: Tensor, expected: Tensor) -> float:

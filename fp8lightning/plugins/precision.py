@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from fp8lightning.distributed.norm import gradients_of
-from fp8lightning.layers.pending import resolve_pending
+from fp8lightning.layers.gradient_sums import GradientSums
+from fp8lightning.layers.unread_logits import compute_unread_logits
 from fp8lightning.optim.shards import local
 from fp8lightning.plugins.precision_core import PrecisionCore
 
@@ -23,8 +24,8 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
     Args:
         backend: "native", "torchao" or "transformer_engine".
         scaling: the back end's scheme by name, or its own config object. The default is tensorwise.
-        exclude: globs over module names, or a function of (name, module), for layers to keep wide.
-        keep_ends: keep the output layer wide, and the first one unless an embedding comes before it.
+        exclude: globs over module names, or a function of (name, module), for layers to leave as they are.
+        keep_ends: keep the last layer in high precision, and the first unless an embedding precedes it.
         fast_accum: which matmuls accumulate fast: "forward" (the default), "all" or "none".
         grad_format: "e5m2" or "e4m3". The default is the scheme's own.
         fp8_optimizer: give a plain Adam or AdamW FP8 state.
@@ -37,6 +38,7 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         max_skipped_steps: stop after about this many steps in a row with non-finite gradients.
     """
 
+    gradient_sums: GradientSums | None = None  # where matmuls may add gradients; a strategy may set its own
     _automatic = True
     _step_follows_clipping = False
 
@@ -44,7 +46,9 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
     def convert_module(self, module: nn.Module) -> nn.Module:
         assert isinstance(module, LightningModule)
         self._automatic = module.automatic_optimization
-        self._convert(module, module.trainer.strategy.root_device)
+        strategy = module.trainer.strategy
+        self.gradient_sums = GradientSums() if type(strategy) is SingleDeviceStrategy else None
+        self._convert(module, strategy.root_device)
         return module
 
     @override
@@ -75,7 +79,7 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         self.conversion.set_caching(caching)
         with self.forward_context():
             yield
-        resolve_pending()
+        compute_unread_logits()
 
     @override
     def pre_backward(self, tensor: Tensor, module: LightningModule) -> Tensor:  # type: ignore[override]
@@ -83,7 +87,7 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
 
     @override
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        with self.conversion.backward_context():
+        with self.conversion.backward_context(), self.conversion.summing_into(self.gradient_sums):
             super().backward(*args, **kwargs)
 
     @override

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fp8lightning.backends.conversion import Conversion
-from fp8lightning.backends.options import Options
+from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat, Options
 from fp8lightning.backends.report import Report, abridged, announce
-from fp8lightning.layers.pending import resolve_pending
-from fp8lightning.layers.weights import fp8_matrices
+from fp8lightning.layers.model_matrices import layer_groups
+from fp8lightning.layers.unread_logits import compute_unread_logits
 from fp8lightning.plugins.step_guard import StepGuard
 
 
@@ -19,12 +19,21 @@ class PrecisionCore:
         self,
         backend: str = "native",
         *,
+        scaling: Any = None,
+        exclude: Exclude = (),
+        keep_ends: bool = True,
+        fast_accum: FastAccum = None,
+        grad_format: GradFormat = None,
+        weight_dtype: DType = None,
+        compute_dtype: DType = "auto",
+        cache_weights: bool = True,
+        fuse: bool = True,
+        recompute_mlp: bool = False,
+        head_chunk: int = 4096,
         fp8_optimizer: bool = True,
         max_skipped_steps: int = 50,
-        **options: Any,
     ) -> None:
-        given = options | {"backend": backend}
-        self.conversion = Conversion(Options.of(given, ["fp8_optimizer", "max_skipped_steps"]))
+        self.conversion = Conversion(Options.among(locals()))
         self.guard = StepGuard(fp8_optimizer, max_skipped_steps)
         self._stepped = False
 
@@ -58,11 +67,11 @@ class PrecisionCore:
         return self.conversion.forward_context()
 
     def _before_step(self, model: nn.Module) -> None:
-        resolve_pending()
+        compute_unread_logits()
         self.conversion.set_caching(False)
         if not self._stepped:
             self._stepped = True
-            idle = [matrix.joined.weight.name for matrix in fp8_matrices(model) if not matrix.has_run]
+            idle = [group.matrix.weight.name for group in layer_groups(model) if not group.has_run]
             if idle:
                 announce(
                     f"fp8lightning: converted, but not called in the first step: {', '.join(abridged(idle))}"

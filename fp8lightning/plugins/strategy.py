@@ -20,10 +20,11 @@ from fp8lightning.distributed import states
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.gradients import Gradients
 from fp8lightning.distributed.materialize import materialize_unsharded
-from fp8lightning.ops.dtypes import WIDE, WIRE, dtype_named
+from fp8lightning.ops.dtypes import COMMUNICATION_DTYPES, HIGH_PRECISION_DTYPES, dtype_named
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.master import keep_fp32_copies
 from fp8lightning.plugins.checkpoint_io import AtomicCheckpointIO, local_path
+from fp8lightning.plugins.precision import FP8Precision
 
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # Lightning's
@@ -38,8 +39,8 @@ class FP8Strategy(DDPStrategy):
         self, accumulate_dtype: torch.dtype | str, reduce_dtype: torch.dtype | str, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.accumulate_dtype = dtype_named("accumulate_dtype", accumulate_dtype, WIDE)
-        self.reduce_dtype = dtype_named("reduce_dtype", reduce_dtype, WIRE)
+        self.accumulate_dtype = dtype_named("accumulate_dtype", accumulate_dtype, HIGH_PRECISION_DTYPES)
+        self.reduce_dtype = dtype_named("reduce_dtype", reduce_dtype, COMMUNICATION_DTYPES)
         self._gradients: Gradients | None = None
         self._model_is_ready = False
         self._sync = True
@@ -89,6 +90,7 @@ class FP8Strategy(DDPStrategy):
             totals = Accumulator(self.accumulate_dtype, self.root_device, self.offload)
             if self.world_size == 1:
                 self._gradients = Gradients(self.module.parameters(), totals)
+                self._share_gradient_sums(self._gradients)
             else:
                 self._refuse_sparse_gradients()
                 self._gradients = self._reduced_gradients(totals)
@@ -146,6 +148,11 @@ class FP8Strategy(DDPStrategy):
         if self._gradients is not None:
             self._gradients.close()
             self._gradients = None
+            self._share_gradient_sums(None)
+
+    def _share_gradient_sums(self, gradients: Gradients | None) -> None:
+        if isinstance(self.precision_plugin, FP8Precision):
+            self.precision_plugin.gradient_sums = gradients
 
     # Training
 

@@ -35,6 +35,7 @@ from tests.app.program import (
     write_records,
     write_text,
 )
+from tests.kernel_harness import simulated_gpu
 
 
 def test_the_default_job_learns_as_well_in_fp8_as_in_fp32():
@@ -174,10 +175,7 @@ class HostReads(TorchDispatchMode, Callback):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket.__name__ in self.READS:
-            files = [frame.filename for frame in traceback.extract_stack()]
-            # Ops and the optimizer read only tensors that they have found to be on the host.
-            if not any("fp8lightning/ops/" in file or "fp8lightning/optim/" in file for file in files):
-                self.places.add("".join(traceback.format_stack(limit=4)[:-1]))
+            self.places.add("".join(traceback.format_stack(limit=4)[:-1]))
         return function(*args, **kwargs or {})
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
@@ -189,7 +187,14 @@ class HostReads(TorchDispatchMode, Callback):
 
 def test_a_step_reads_nothing_back_from_the_device():
     reads = HostReads()
-    run("run", *write_pairs(), "trainer.log_every_n_steps=10", "data.micro_batch_size=2", callbacks=[reads])
+    with simulated_gpu(compile=False, interpret=False):  # the GPU's path, on which no op reads a value
+        run(
+            "run",
+            *write_pairs(),
+            "trainer.log_every_n_steps=10",
+            "data.micro_batch_size=2",
+            callbacks=[reads],
+        )
     assert not reads.places, "\n".join(reads.places)
 
 

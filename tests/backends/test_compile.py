@@ -29,7 +29,8 @@ def twins(model, **options):
     [("native", "Qwen2"), ("native", "Qwen3"), ("native", "Gemma2"), ("torchao", "Qwen2")],
 )
 def test_a_whole_model_is_one_graph_with_the_eager_gradients(backend, family):
-    eager, model = twins(causal_lm(family, num_hidden_layers=1, use_cache=False), backend=backend)
+    model = causal_lm(family, num_hidden_layers=1, use_cache=False)
+    eager, model = twins(model, backend=backend, exclude="lm_head")  # compiled, its gradients are not in FP8
     batch = padded_batch()
     for each in (eager, torch.compile(model, fullgraph=True, backend="aot_eager")):
         each(**batch).loss.backward()

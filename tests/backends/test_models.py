@@ -84,7 +84,7 @@ def test_a_model_trains_like_fp32_and_can_still_be_used_copied_and_saved(name, b
     assert not any("lora_" in layer for layer in plugin.report.fp8_layers)
     assert "not called" not in capsys.readouterr().out
     fused = list(plugin.report.modules.values()).count("fused")
-    assert fused == (2 if name in FUSED_FAMILIES and backend == "native" else 0)
+    assert fused == (4 if name in FUSED_FAMILIES and backend == "native" else 0)
 
     expected = model.eval()(**batches[0]).loss
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -54,7 +54,7 @@ def with_replaced_forward(layer):
 def test_a_layer_that_is_more_than_a_matmul_is_left_alone_and_reported(layer, reason, capsys):
     model, kind = nn.Sequential(layer, nn.Linear(16, 16)), type(layer)
     report = convert(model, keep_ends=False).report
-    assert type(layer) is kind and report.fp8_layers == ["1"] and reason in report.wide_layers["0"]
+    assert type(layer) is kind and report.fp8_layers == ["1"] and reason in report.high_precision_layers["0"]
     assert reason in capsys.readouterr().out
 
 
@@ -96,7 +96,7 @@ def test_every_hugging_face_head_is_an_output_layer_and_a_metric_is_none():
     metric = torchmetrics.MeanMetric()
     metric.network = nn.Linear(4, 4)
     report = convert(nn.ModuleDict({"teacher": causal_lm(), "student": causal_lm(), "metric": metric})).report
-    assert report.wide_layers == {
+    assert report.high_precision_layers == {
         "teacher.lm_head": "output layer (keep_ends)",
         "student.lm_head": "output layer (keep_ends)",
         "metric.network": "part of a metric",
@@ -106,23 +106,26 @@ def test_every_hugging_face_head_is_an_output_layer_and_a_metric_is_none():
 def test_routers_stay_wide_but_other_gates_do_not():
     experts = nn.ModuleDict({"gate": nn.Linear(16, 2), "experts": nn.ModuleList([nn.Linear(16, 16)])})
     model = nn.ModuleDict({"moe": experts, "glu": nn.ModuleDict({"gate": nn.Linear(16, 16)})})
-    assert convert(model, keep_ends=False).report.wide_layers == {"moe.gate": "expert router"}
+    assert convert(model, keep_ends=False).report.high_precision_layers == {"moe.gate": "expert router"}
 
 
 def test_experts_in_one_parameter_are_reported():
-    wide = convert(causal_lm("Mixtral")).report.wide_layers
-    assert "3-D parameter" in wide["model.layers.0.mlp.experts.gate_up_proj"]
-    assert wide["model.layers.0.mlp.gate.weight"] == "expert router"
+    others = convert(causal_lm("Mixtral")).report.high_precision_layers
+    assert "3-D parameter" in others["model.layers.0.mlp.experts.gate_up_proj"]
+    assert others["model.layers.0.mlp.gate.weight"] == "expert router"
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_the_report_counts_just_what_runs_in_fp8_in_torchs_transformer(training):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).train(training)
     report, ran = convert(model, keep_ends=False).report, set()
-    with torch.no_grad(), observing(lambda site, *_: ran.add(site.name)):
+    with torch.no_grad(), observing(lambda quantizer, *_: ran.add(quantizer.name)):
         model(torch.randn(2, 5, 32), src_key_padding_mask=torch.arange(5) >= torch.tensor([[3], [5]]))
     assert ran == set(report.fp8_layers) and len(ran) == 4
-    assert {"layers.0.self_attn.in_proj_weight", "layers.0.self_attn.out_proj"} <= report.wide_layers.keys()
+    assert {
+        "layers.0.self_attn.in_proj_weight",
+        "layers.0.self_attn.out_proj",
+    } <= report.high_precision_layers.keys()
 
 
 @pytest.mark.parametrize(
@@ -198,12 +201,11 @@ def test_a_layer_parametrized_after_conversion_is_wide_after_the_next():
         ({"backend": "torchao", "scaling": "delayed"}, "'rowwise', 'rowwise_with_gw_hp'"),
         ({"backend": "torchao", "scaling": "rowwise", "grad_format": "e5m2"}, "E4M3 gradients"),
         ({"backend": "torchao", "recompute_mlp": True}, "needs backend='native'"),
-        ({"recompute_mlp": True}, "needs fused decoder blocks"),
+        ({"recompute_mlp": True}, "needs fused MLPs"),
         ({"fast_accum": True}, "'forward', 'all', 'none'"),
         ({"keep_ends": "false"}, "True, False"),
         ({"weight_dtype": torch.float8_e4m3fn}, "'bf16', 'fp16'"),
         ({"head_chunk": 0}, "1 or more"),
-        ({"excludes": []}, "Unknown option 'excludes'.*'exclude'"),
     ],
 )
 def test_a_bad_option_names_the_choices(options, message):

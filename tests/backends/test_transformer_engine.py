@@ -65,6 +65,7 @@ def te(monkeypatch):
 
     te = types.ModuleType("transformer_engine.pytorch")
     te.__dict__.update(vars(recipe) | {"torch": torch, "calls": [], "updates": [], "__name__": te.__name__})
+    te.firsts = []
     quantization = (SOURCE / "pytorch/quantization.py").read_text()
     wanted = [n for n in ast.parse(quantization).body if isinstance(n, ast.ClassDef | ast.FunctionDef)]
     wanted = [n for n in wanted if n.name.startswith(("FP8GlobalState", "autocast", "is_"))]
@@ -96,6 +97,7 @@ def te(monkeypatch):
             assert manager.is_fp8_enabled() and self.weight.shape == self.shape
             assert all(size % 32 == 0 for size in (*x.shape, *self.shape))
             te.calls.append(manager.get_fp8_recipe())
+            te.firsts.append(manager.is_first_fp8_module())  # whose backward pass updates the amaxes
             return x @ self.weight.t()
 
     te.Linear = Linear
@@ -149,6 +151,16 @@ def test_recomputation_is_in_fp8_and_delayed_scales_move_only_after_the_backward
     task.automatic_optimization = automatic
     trainer(FP8Precision("transformer_engine", scaling="delayed")).fit(task, loader(regression_batches(3)))
     assert te.updates == [4, 8, 12] and all(recipe.delayed() for recipe in te.calls)
+
+
+def test_one_layer_of_a_pass_updates_the_delayed_amaxes(te):
+    model = mlp(*[24] * 13)
+    conversion = convert(model, backend="transformer_engine", scaling="delayed", keep_ends=False)
+    for _ in range(2):
+        with conversion.forward_context():
+            model(torch.randn(3, 24))
+    assert te.firsts == [True, *[False] * 11] * 2
+    assert "= check_fp8_reduce_and_update()" in (SOURCE / "pytorch/module/linear.py").read_text()
 
 
 def observed_casts(scaling, x):
@@ -269,7 +281,7 @@ def test_on_a_gpu_an_update_is_near_that_of_bf16(scaling, recompute):
     for options in ({"backend": "transformer_engine", "scaling": scaling}, {"exclude": "*"}):
         model = copy.deepcopy(start)
         if recompute:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         trainer(FP8Precision(**options), accelerator="cuda").fit(
             Task(model, torch.optim.SGD), loader(batches)
         )

@@ -26,7 +26,7 @@ from tests.distributed.toys import (
     weights,
 )
 
-FP32, BF16, FP16 = WIDE = (torch.float32, torch.bfloat16, torch.float16)
+FP32, BF16, FP16 = HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Constant(Steps):
@@ -65,7 +65,10 @@ def sum_unit_gradients(cases):
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
-    [(1, list(product([3], WIDE))), (2, [*product(STAGES, [FP32]), (0, FP16), (1, BF16), (3, BF16)])],
+    [
+        (1, list(product([3], HIGH_PRECISION_DTYPES))),
+        (2, [*product(STAGES, [FP32]), (0, FP16), (1, BF16), (3, BF16)]),
+    ],
 )
 def test_300_unit_gradients_on_bf16_weights_sum_in_the_dtype_asked_for(ranks, cases):
     on_ranks(ranks, sum_unit_gradients, cases)
@@ -102,7 +105,7 @@ def train_combinations(cases):
     return results
 
 
-DTYPES = list(product(WIDE, WIDE, (*WIDE, FP8)))
+DTYPES = list(product(HIGH_PRECISION_DTYPES, HIGH_PRECISION_DTYPES, (*HIGH_PRECISION_DTYPES, FP8)))
 # Every triple of dtypes in every stage; the plugin and offload take turns. A third again with replicas.
 TURNS = list(product((False, True), ({}, {"offload": True})))
 ON_TWO = [
@@ -120,7 +123,10 @@ HYBRID = [
 
 @pytest.mark.parametrize(("ranks", "cases"), [(2, ON_TWO), (4, HYBRID)], ids=["two", "hybrid"])
 def test_every_combination_takes_the_fp32_step(ranks, cases):
-    wanted = {dtype: trained(start_of(dtype).float(), steps=1, gradient_clip_val=0.5) for dtype in WIDE}
+    wanted = {
+        dtype: trained(start_of(dtype).float(), steps=1, gradient_clip_val=0.5)
+        for dtype in HIGH_PRECISION_DTYPES
+    }
     results = on_ranks(ranks, train_combinations, cases)
     for case, got, on_last_rank in zip(cases, results[0], results[-1], strict=True):
         dtypes = case[1:4]

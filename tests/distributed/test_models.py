@@ -32,7 +32,7 @@ def lora_on_bf16(module):
 
 
 def recomputed(module):
-    module.model.gradient_checkpointing_enable()
+    module.model.activation_checkpointing_enable()
 
 
 def compiled(module):

@@ -10,15 +10,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8lightning import convert
-from fp8lightning.layers.weights import fp8_matrices
+from fp8lightning.layers.model_matrices import layer_groups
 from fp8lightning.ops import cast as cast_module
 from fp8lightning.ops.observers import observing
-from tests.kernel_harness import kernel_device
+from tests.kernel_harness import kernel_device, simulated_cublas, simulated_gpu
 from tests.models import FUSED_FAMILIES, VOCAB, causal_lm, error, gradients, padded_batch
 
 
 def roughened(model):
-    """Gains and biases start as ones and zeros, and attention as uniform, which would hide mistakes."""
+    """Norm weights and biases start as ones and zeros, and attention as uniform, which would hide faults."""
     for name, param in model.named_parameters():
         param.data += 0.3 * torch.randn_like(param) if param.dim() == 1 else 0
         param.data *= 8 if "q_proj" in name or "k_proj" in name else 1
@@ -38,20 +38,27 @@ def step(model, batch):
     return output
 
 
-def sites_cast_by(work):
+def layers_cast_by(work):
     names = set()
-    with observing(lambda site, *_: names.add(site.name)):
+    with observing(lambda quantizer, *_: names.add(quantizer.name)):
         work()
     return names
 
 
+def fused_halves(model, batch):
+    """Those of the first block that a step really runs fused."""
+    names = layers_cast_by(lambda: step(model, batch))
+    joined = {"self_attn": "qkv_proj", "mlp": "gate_up_proj"}
+    return {half for half, matrix in joined.items() if f"model.layers.0.{half}.{matrix}" in names}
+
+
 def ran_fused(model, batch):
-    return "model.layers.0.mlp.gate_up_proj" in sites_cast_by(lambda: step(model, batch))
+    return fused_halves(model, batch) == {"self_attn", "mlp"}
 
 
 @pytest.fixture
 def unrounded():
-    """Codes stay in float32, so the fused layers' algebra can be held to float32's own error."""
+    """Casts stay in float32, so the fused layers' algebra can be held to float32's own error."""
     with mock.patch.object(cast_module, "quantize", lambda values, scale, dtype: values * scale):
         yield
 
@@ -68,6 +75,10 @@ def packed_batch():
 @pytest.mark.parametrize("options", [{}, {"keep_ends": False, "recompute_mlp": True, "head_chunk": 16}])
 def test_without_rounding_the_fused_model_is_the_plain_one(family, attention, make_batch, options, unrounded):
     plain, batch = roughened(causal_lm(family, attention, tie_word_embeddings=not options)), make_batch()
+    assert_fused_is_plain(plain, batch, options)
+
+
+def assert_fused_is_plain(plain, batch, options):
     fused = converted(plain, **options)
     assert ran_fused(fused, batch)
     actual, expected = step(fused, batch), step(plain, batch)
@@ -75,6 +86,19 @@ def test_without_rounding_the_fused_model_is_the_plain_one(family, attention, ma
     torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-5)
     for (name, param), other in zip(fused.named_parameters(), plain.parameters(), strict=True):
         assert error(param.grad, other.grad) < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"mlp_bias": True, "attention_bias": True}, {}),
+        ({"mlp_bias": True}, {"recompute_mlp": True}),
+        ({"family": "Arcee", "hidden_act": "swish"}, {}),  # its MLP has no gate
+        ({}, {"exclude": ["*.o_proj", "lm_head"]}),
+    ],
+)
+def test_so_are_blocks_with_other_parts(config, options, unrounded):
+    assert_fused_is_plain(roughened(causal_lm(**config)), padded_batch(3, 16), options)
 
 
 @pytest.mark.parametrize("family", FUSED_FAMILIES)
@@ -115,10 +139,23 @@ def test_recomputing_and_caching_give_the_same_bits(reentrant, recompute_mlp, ca
     expected = converted(model)
     step(expected, batch)
     conversion = convert(model, recompute_mlp=recompute_mlp)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     with conversion.cached_weights() if cached else contextlib.nullcontext():
         assert ran_fused(model, batch)
     torch.testing.assert_close(gradients(model), gradients(expected), rtol=0, atol=0)
+
+
+def test_activation_checkpointing_does_not_repeat_a_blocks_last_matmul():
+    model, batch = converted(causal_lm(use_cache=False), exclude="lm_head"), padded_batch()
+
+    def fp8_matmuls():
+        with simulated_gpu(compile=False, interpret=False), simulated_cublas() as calls:
+            step(model, batch)
+        return len(calls)
+
+    assert fp8_matmuls() == 2 * 12
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    assert fp8_matmuls() == 2 * (12 + 3)
 
 
 def test_frozen_parts_of_a_joined_matrix_get_no_gradient_and_the_rest_the_same():
@@ -142,24 +179,25 @@ class TestHandingBack:
     def test_a_hook_inside_a_block_runs_and_removing_it_brings_fusion_back(self, part, kind):
         model, batch, hook = converted(causal_lm()), padded_batch(), mock.Mock(return_value=None)
         with getattr(model.model.layers[0].get_submodule(part), f"register_{kind}")(hook):
-            names = sites_cast_by(lambda: step(model, batch))
-        assert hook.call_count == 1
-        assert {"model.layers.0.mlp.up_proj", "model.layers.1.mlp.gate_up_proj"} <= names
+            halves = fused_halves(model, batch)
+        assert hook.call_count == 1 and halves == {"self_attn" if part.startswith("mlp") else "mlp"}
         assert ran_fused(model, batch)
 
     @pytest.mark.parametrize(
-        ("config", "options", "reason"),
+        ("config", "options", "half", "reason"),
         [
-            ({"hidden_act": "gelu"}, {}, "not SiLU"),
-            ({"mlp_bias": True}, {}, "biases"),
-            ({}, {"exclude": "*.v_proj"}, "excluded"),
+            ({"hidden_act": "gelu_10"}, {}, "mlp", "its activation"),
+            ({}, {"exclude": "*.down_proj"}, "mlp", "excluded"),
+            ({}, {"exclude": "*.v_proj"}, "self_attn", "excluded"),
+            ({"family": "SmolLM3", "no_rope_layer_interval": 2}, {}, "self_attn", "its forward"),
         ],
     )
-    def test_another_block_runs_unfused_and_is_reported(self, config, options, reason, unrounded):
+    def test_another_half_runs_unfused_and_is_reported(self, config, options, half, reason, unrounded):
         plain, batch = roughened(causal_lm(**config)), padded_batch()
         model = copy.deepcopy(plain)
-        assert reason in convert(model, **options).report.modules["model.layers.0"]
-        assert not ran_fused(model, batch)
+        outcomes, (other,) = convert(model, **options).report.modules, {"self_attn", "mlp"} - {half}
+        assert reason in outcomes[f"model.layers.0.{half}"] and outcomes[f"model.layers.0.{other}"] == "fused"
+        assert fused_halves(model, batch) == {other}
         step(plain, batch)
         assert error(gradients(model), gradients(plain)) < 1e-4
 
@@ -181,7 +219,7 @@ class TestHandingBack:
         torch.testing.assert_close(actual.hidden_states, expected.hidden_states, rtol=1e-4, atol=1e-5)
         assert ran_fused(model, batch | {"output_hidden_states": True})
 
-    def test_a_custom_loss_and_a_hooked_head_get_whole_logits(self):
+    def test_a_custom_loss_and_a_hooked_head_get_full_logits(self):
         model, batch = converted(causal_lm()), padded_batch()
         with model.lm_head.register_forward_hook(lambda _, inputs, logits: logits * 0):
             assert model(**batch).loss.item() == pytest.approx(torch.tensor(VOCAB).log().item())
@@ -191,7 +229,7 @@ class TestHandingBack:
     def test_matrices_are_listed_as_they_will_be_multiplied(self):
         model = converted(causal_lm())
         model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
-        assert sorted(len(matrix.modules) for matrix in fp8_matrices(model)) == [1] * 9 + [2, 3]
+        assert sorted(len(group.layers) for group in layer_groups(model)) == [1] * 6 + [2, 3, 3]
 
 
 class TestHead:
@@ -214,6 +252,18 @@ class TestHead:
         [loss.backward() for loss in losses]
         torch.testing.assert_close(*map(gradients, models), rtol=1e-3, atol=1e-6)
 
+    @pytest.mark.parametrize(("exclude", "limits"), [([], (0.01, 0.1)), (["lm_head"], (0, 1e-5))])
+    def test_by_default_the_loss_is_exact_and_the_heads_gradients_are_fp8(self, exclude, limits):
+        plain, batch = causal_lm(), padded_batch()
+        # One FP8 layer, which changes nothing, so that the model is fused.
+        plain.model.layers[0].mlp.down_proj.weight.data.zero_()
+        others = [name for name, _ in plain.named_modules() if name.endswith("_proj")][7:]
+        others += [f"model.layers.0.{name}" for name in ("self_attn", "mlp.gate_proj", "mlp.up_proj")]
+        model = converted(plain, exclude=others + exclude, head_chunk=16)
+        torch.testing.assert_close(step(model, batch).loss, step(plain, batch).loss)
+        for name in ("lm_head.weight", "model.norm.weight"):
+            assert limits[0] <= error(*(m.get_parameter(name).grad for m in (model, plain))) < limits[1]
+
     @pytest.mark.parametrize("label", [VOCAB, -1])
     def test_a_label_outside_the_vocabulary_is_refused(self, label):
         batch = padded_batch()
@@ -222,7 +272,7 @@ class TestHead:
             converted(causal_lm())(**batch)
 
     @pytest.mark.parametrize("keep_ends", [True, False])
-    def test_whole_logits_never_exist(self, keep_ends):
+    def test_full_logits_never_exist(self, keep_ends):
         shapes = []
 
         class Shapes(TorchDispatchMode):

@@ -55,7 +55,7 @@ def test_a_shared_mean_leaves_the_loss_and_the_heads_gradient_alone(fuse):
 def test_the_softmax_gradient_keeps_its_range_under_e4m3(family):
     model, dtypes = causal_lm(family, num_hidden_layers=1), {}
     convert(model, keep_ends=False, grad_format="e4m3")
-    with observing(lambda site, *_: dtypes.update({(site.name, site.role): site.dtype})):
+    with observing(lambda quantizer, *_: dtypes.update({(quantizer.name, quantizer.role): quantizer.dtype})):
         model(**padded_batch()).loss.backward()
     assert dtypes["lm_head", "gradient"] == E5M2
     assert dtypes["model.layers.0.mlp.down_proj", "gradient"] == E4M3

@@ -32,9 +32,9 @@ def run(model, x):
 @pytest.mark.parametrize("kind", [nn.Linear, lambda i, o: Conv1D(o, i), lambda i, o: nn.Linear(i, o, False)])
 @pytest.mark.parametrize("shape", [(7, 50, 70), (2, 16, 64, 32), (50, 70)])
 def test_output_and_gradients_are_within_fp8_rounding(backend, kind, shape):
-    wide, fp8 = twins(kind(*shape[-2:]), backend=backend)
+    plain, fp8 = twins(kind(*shape[-2:]), backend=backend)
     x = torch.randn(shape[:-1])
-    results = list(zip(run(fp8, x), run(wide, x), strict=True))
+    results = list(zip(run(fp8, x), run(plain, x), strict=True))
     for actual, expected in results:
         assert actual.shape == expected.shape and error(actual, expected) < 0.1
     assert results[0][0].is_contiguous()
@@ -43,18 +43,18 @@ def test_output_and_gradients_are_within_fp8_rounding(backend, kind, shape):
 
 def test_padding_adds_nothing_to_the_gradient():
     """Small integers are exact in FP8."""
-    wide = nn.Linear(50, 70)
-    wide.weight.data = torch.randint(-3, 4, (70, 50)).float()
-    wide, fp8 = twins(wide)
+    plain = nn.Linear(50, 70)
+    plain.weight.data = torch.randint(-3, 4, (70, 50)).float()
+    plain, fp8 = twins(plain)
     x, grad = torch.randint(-3, 4, (7, 50)).float().requires_grad_(), torch.randint(-3, 4, (7, 70)).float()
-    expected, actual = (torch.autograd.grad(m(x), [x, *m.parameters()], grad) for m in (wide, fp8))
+    expected, actual = (torch.autograd.grad(m(x), [x, *m.parameters()], grad) for m in (plain, fp8))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_e4m3_gradients_are_closer_than_e5m2():
-    wide, x = nn.Linear(64, 64), torch.randn(64, 64)
-    expected = run(copy.deepcopy(wide), x)[1]
-    e4m3, e5m2 = (error(run(twins(wide, grad_format=f)[1], x)[1], expected) for f in ("e4m3", "e5m2"))
+    plain, x = nn.Linear(64, 64), torch.randn(64, 64)
+    expected = run(copy.deepcopy(plain), x)[1]
+    e4m3, e5m2 = (error(run(twins(plain, grad_format=f)[1], x)[1], expected) for f in ("e4m3", "e5m2"))
     assert e4m3 < 0.75 * e5m2
 
 
@@ -75,9 +75,9 @@ def test_a_non_finite_input_gives_a_non_finite_output(backend, bad):
 
 @BACKENDS
 def test_the_output_may_be_changed_in_place(backend):
-    wide, fp8 = twins(nn.Sequential(nn.Linear(32, 48, bias=False), nn.ReLU(inplace=True)), backend=backend)
+    plain, fp8 = twins(nn.Sequential(nn.Linear(32, 48, bias=False), nn.ReLU(inplace=True)), backend=backend)
     x = torch.randn(2, 5, 32)
-    assert error(run(fp8, x)[2], run(wide, x)[2]) < 0.3
+    assert error(run(fp8, x)[2], run(plain, x)[2]) < 0.3
 
 
 def test_an_input_of_the_wrong_width_is_refused_although_padding_would_fit_it():
@@ -135,7 +135,7 @@ def test_a_frozen_weight_costs_no_gradient_matmul():
 class TestWeightCache:
     def casts_of_weights(self, work):
         roles = Counter()
-        with observing(lambda site, *_: roles.update([site.role])):
+        with observing(lambda quantizer, *_: roles.update([quantizer.role])):
             work()
         return roles["weight"]
 

@@ -1,19 +1,16 @@
 """The Adam kernel against its definition: on the GPU, or else compiled for sm_90 and interpreted."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
 from fp8lightning import FP8Adam, FP8AdamW
 from fp8lightning.ops import dispatch
-from tests.kernel_harness import kernel_device, simulated_gpu, triton
+from fp8lightning.ops.adam_update import assert_same_update
+from tests import kernel_harness
+from tests.kernel_harness import kernel_device, machine_code, simulated_gpu
 from tests.optim.helpers import assert_same_bits, parameter, snapshot, take_steps
-
-from fp8lightning.ops import adam_check  # isort: skip  (needs Triton, without which the harness skips)
-from fp8lightning.ops.kernels import adam as kernels  # isort: skip
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -42,7 +39,7 @@ def test_kernel_matches_definition(shape, dtype, grad_dtype, kind, options, size
             grad[1] = 0
             grad[2] = torch.nan if step == 1 else grad[2]
             grad.view(-1)[-1] *= torch.inf if step == 1 else 1
-        with kernel_device() as device:
+        with kernel_device(checks=step == 0) as device:
             kernel = kind([twin := weight.detach().to(device, copy=True).requires_grad_()])
             kernel.load_state_dict(definition.state_dict())
             kernel.gradients, version = {twin: grad.to(device)}, twin._version
@@ -52,7 +49,7 @@ def test_kernel_matches_definition(shape, dtype, grad_dtype, kind, options, size
         assert twin._version > version
         actual = {key: value.detach().cpu() for key, value in {"weight": twin, **kernel.state[twin]}.items()}
         expected = {"weight": weight.detach(), **definition.state[weight]}
-        adam_check.assert_same_update(actual, expected, definition.param_groups[0]["lr"])
+        assert_same_update(actual, expected, definition.param_groups[0]["lr"])
 
 
 def test_a_skipped_step_writes_nothing():
@@ -68,8 +65,7 @@ def test_a_skipped_step_writes_nothing():
     assert_same_bits(snapshot(optimizer), before)
 
 
-def test_one_binary_serves_every_step_rate_and_size_and_is_the_one_checked(monkeypatch):
-    monkeypatch.setattr(dispatch, "_checked", set())
+def test_one_binary_serves_every_step_rate_and_size_and_is_the_one_checked():
     optimizer = FP8AdamW([parameter(32, 128, dtype=BF16), parameter(1, 4096, dtype=BF16)])
     with simulated_gpu() as launched:
         for step, lr in enumerate([1e-3, 1.0, 0, torch.tensor(0.5)]):
@@ -79,31 +75,15 @@ def test_one_binary_serves_every_step_rate_and_size_and_is_the_one_checked(monke
     assert len(launched) > 8 and len({kernel.hash for kernel in launched}) == 1
 
 
-def test_a_known_variant_is_launched_directly_with_every_argument(monkeypatch):
-    launches = []
-
-    class Binary:
-        def __getitem__(self, grid):
-            return lambda *arguments: launches.append((grid, len(arguments)))
-
-    monkeypatch.setattr(kernels, "_binaries", binaries := {})
-    optimizer = FP8AdamW([parameter(33, 128)])
-    with simulated_gpu(interpret=False):
-        take_steps(optimizer, [0])
-        binaries.update(dict.fromkeys(binaries, Binary()))
-        take_steps(optimizer, [1])
-    assert launches == [((5, 1, 1), len(kernels._adam.arg_names))]
-
-
 @pytest.mark.parametrize("output", ["weight", "low_bits", "momentum", "rms", "scales", "peak_rms"])
 def test_a_wrong_output_stops_the_run_before_the_weight_is_touched(monkeypatch, output):
-    def miscompiled(weight, grad, state, *rest, **options):
-        right(weight, grad, state, *rest, **options)
-        {"weight": weight, **state}[output][::4].zero_()
+    def miscompiled(kernel, grid, args):
+        right(kernel, grid, args)
+        named = dict(zip([name.removesuffix("_at") for name in kernel.arg_names], args, strict=True))
+        named[output][::4].zero_()
 
-    right = adam_check.adam_kernel
-    monkeypatch.setattr(adam_check, "adam_kernel", miscompiled)
-    monkeypatch.setattr(dispatch, "_checked", set())
+    right = kernel_harness._interpret
+    monkeypatch.setattr(kernel_harness, "_interpret", miscompiled)
     optimizer = FP8AdamW([weight := parameter(32, 128, dtype=BF16)], amsgrad=True)
     before = weight.detach().clone()
     with simulated_gpu(compile=False), pytest.raises(dispatch.KernelMismatchError):
@@ -113,17 +93,13 @@ def test_a_wrong_output_stops_the_run_before_the_weight_is_touched(monkeypatch, 
 
 @pytest.mark.parametrize("width", [2048, 576])
 @pytest.mark.parametrize("grad_dtype", [BF16, FP32])
-def test_the_machine_code_can_keep_up_with_memory(tmp_path, width, grad_dtype):
+def test_the_machine_code_can_keep_up_with_memory(width, grad_dtype):
     """An H100 issues about 125 instructions in the time that it takes to move one entry's bytes."""
     optimizer = FP8AdamW([weight := parameter(16, width, dtype=BF16)])
     optimizer.gradients = {weight: torch.zeros(weight.shape, dtype=grad_dtype)}
     with simulated_gpu(interpret=False) as launched:
         optimizer.step()
-    (tmp_path / "adam.cubin").write_bytes(launched[-1].asm["cubin"])
-    cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    sass = subprocess.check_output([cuobjdump, "-sass", "-res-usage", tmp_path / "adam.cubin"], text=True)
-    instructions = re.findall(r"^\s+/\*[0-9a-f]{4}\*/\s+(?:@\S+ )?(?!NOP)([A-Z][\w.]+)", sass, re.MULTILINE)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", sass).groups())
+    instructions, registers, stack = machine_code(launched[-1])
     print(f" {len(instructions) / 8:.0f} instructions an entry, {registers} registers")
     assert len(instructions) / 8 < 115 and registers <= 72 and stack == 0
     assert not [name for name in instructions if re.match(r"(LDG|STG).*\.[US](8|16)", name)]

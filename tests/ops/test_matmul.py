@@ -6,37 +6,50 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers.pytorch_utils import Conv1D
 
 from fp8lightning import convert
-from fp8lightning.ops.fp8 import E5M2
+from fp8lightning.ops import matmul
+from fp8lightning.ops.cast import cast
+from fp8lightning.ops.dispatch import KernelMismatchError
+from fp8lightning.ops.fp8 import E4M3
+from fp8lightning.ops.producers.stack import STACK
+from fp8lightning.ops.quantizer import Quantizer
+from tests.kernel_harness import kernel_device, simulated_cublas
 from tests.models import causal_lm, error, gradients, padded_batch
 
 
 @contextlib.contextmanager
 def gpu_matmuls():
-    """Layers take their GPU path, to a matmul with all of cuBLASLt's rules. Yields each call's fast_accum."""
-    calls = []
+    """Both back ends take their GPU path, to a matmul with all of cuBLASLt's rules, and only there."""
 
-    def cublas(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
-        with FakeTensorMode():
-            operands = a, b, scale_a, scale_b
-            fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda") for t in operands]
-            torch.ops.aten._scaled_mm.default(*fakes, None, None, out_dtype)
-        assert a.is_contiguous() and b.t().is_contiguous() and not a.dtype == b.dtype == E5M2
-        assert all(t.data_ptr() % 16 == 0 for t in operands)
-        assert bias is None or (bias.dtype == out_dtype != torch.float32 and len(bias) == b.shape[1])
-        calls.append(use_fast_accum)
-        return ((a.float() @ b.float()) * scale_a * scale_b + (0 if bias is None else bias)).to(out_dtype)
+    def unchecked(kernel):
+        return lambda *args: kernel(None, *args)
 
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(torch.Tensor, "is_cpu", False),
-        mock.patch.object(torch, "_scaled_mm", cublas),
+        mock.patch.object(matmul, "_multiply", unchecked(matmul._scaled_mm)),
+        mock.patch.object(matmul, "_multiply_add", unchecked(matmul._scaled_addmm)),
+        simulated_cublas() as calls,
     ):
         yield calls
+
+
+@pytest.mark.parametrize("name", ["scaled_mm", "scaled_addmm", "scaled_addmm_"])
+def test_a_matmul_that_is_wrong_stops_the_run(name):
+    x = torch.randn(16, 16)
+    with kernel_device(compile=False) as device:
+        a, total = cast(Quantizer("", "input", E4M3), STACK, [x.to(device)]), x.to(device)
+        right = getattr(F, name)
+        with (
+            mock.patch.object(F, name, lambda *args, **options: 2 * right(*args, **options)),
+            pytest.raises(KernelMismatchError),
+        ):
+            matmul.scaled_matmul(a, a, (16, 16), torch.float32, False)
+            matmul.scaled_matmul_add(total, a, a, False, in_place=name.endswith("_"))
 
 
 def test_the_stand_in_refuses_a_ragged_matmul():
@@ -66,8 +79,10 @@ def test_a_layer_of_any_size_gives_cublas_legal_operands(options, kind, dtype, s
 
 
 @pytest.mark.parametrize("frozen", ["nothing", "k_proj"])
-def test_fused_layers_give_cublas_legal_operands(frozen):
-    model, batch = causal_lm("Qwen2", hidden_size=40, head_dim=10, intermediate_size=50), padded_batch()
+@pytest.mark.parametrize(("sizes", "batch"), [((40, 10, 50), (3, 13)), ((64, 16, 96), (3, 16))])
+def test_fused_layers_give_cublas_legal_operands(frozen, sizes, batch):
+    config = dict(zip(("hidden_size", "head_dim", "intermediate_size"), sizes, strict=True))
+    model, batch = causal_lm("Qwen2", **config), padded_batch(*batch)
     for name, param in model.named_parameters():
         param.requires_grad_(frozen not in name)
     convert(model, keep_ends=False, head_chunk=25)

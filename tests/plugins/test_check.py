@@ -86,7 +86,7 @@ def test_leaves_the_model_and_the_random_state_alone():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_converted_model_with_conv1d_and_recomputation(reentrant):
     model = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=32, n_layer=1, n_head=2, use_cache=False))
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     convert(model)
     result = check_layers(model, text_batches(), exclude=lambda name, _: name.endswith("c_fc"))
     assert result.exclude == ["transformer.h.0.mlp.c_fc"] and len(result.layers) == 3

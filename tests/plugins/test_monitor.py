@@ -16,7 +16,7 @@ from fp8lightning import FP8FSDPStrategy, FP8Monitor, FP8Precision, convert
 from fp8lightning.ops import observers
 from fp8lightning.ops.fp8 import E4M3
 from fp8lightning.ops.observers import is_observed, observing
-from fp8lightning.ops.site import Site
+from fp8lightning.ops.quantizer import Quantizer
 from fp8lightning.plugins import cast_health, throughput
 from tests.app.program import wandb_records
 from tests.distributed.ranks import on_ranks
@@ -223,8 +223,8 @@ def test_ranks_with_different_batches_report_the_same_totals():
 def test_statistics_do_not_depend_on_magnitude_or_pieces(size):
     recorder, values = cast_health.CastRecorder(), torch.randn(50, 32) * size
     for piece in values.split(3):
-        recorder(Site("a", "input", E4M3), piece, piece * 1.1)
-    recorder(Site("b", "input", E4M3), values * 0, values * 0)
+        recorder(Quantizer("a", "input", E4M3), piece, piece * 1.1)
+    recorder(Quantizer("b", "input", E4M3), values * 0, values * 0)
     a, b = cast_health.summarize([recorder.sums()])
     assert a[2:] == pytest.approx((values.abs().max().item(), 0, 20), rel=1e-4, abs=0)
     assert b[2:] == (0, 0, cast_health.MAX_SNR_DB)

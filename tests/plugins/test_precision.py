@@ -194,7 +194,7 @@ def test_a_forward_after_a_manual_step_sees_the_new_weights_under_autocast():
 
 def test_weights_are_cast_once_a_step_and_the_result_is_the_same():
     task, batches, casts = Task(mlp()), regression_batches(8), Counter()
-    with observing(lambda site, *_: casts.update([site.role])):
+    with observing(lambda quantizer, *_: casts.update([quantizer.role])):
         cached = update(task, batches, FP8Precision(), accumulate_grad_batches=4)
     assert (casts["weight"], casts["input"]) == (2 * 2, 2 * 8)
     uncached = update(task, batches, FP8Precision(cache_weights=False), accumulate_grad_batches=4)

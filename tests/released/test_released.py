@@ -3,6 +3,7 @@
 `decoded.pt` holds one layer's 24-bit weight and both moments, as the release that wrote it read them.
 """
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -42,6 +43,24 @@ def test_a_released_run_trains_on_and_its_token_cache_is_still_the_same_bytes(tm
     (cache,) = Path("cache").glob("tokens-v1-*/")
     now, released = ({f.name: f.read_bytes() for f in folder.iterdir()} for folder in (cache, Path("tokens")))
     assert now == released
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_models_that_a_release_pickled_keep_their_settings(release):
+    """Each is beside the output that the release computed from it."""
+    cases = torch.load(Path(__file__).parent / f"v1/pickled_by_{release}.pt", weights_only=False)
+    for name, (migrated, expected) in cases.items():
+        for model in (migrated, pickle.loads(pickle.dumps(migrated))):
+            output = model(torch.arange(9)[None])
+            output = getattr(output, "logits", output)
+            output.sum().backward()
+            assert error(output, expected) < 1e-5, name
+
+    mistral, native = cases["mistral"][0], cases["native"][0][1].fp8_engine.matrix
+    block = mistral.model.layers[0]
+    assert block.obstacles() == (None, None) and block.fp8_recompute_mlp and mistral.fp8_head_chunk == 5
+    assert block.fp8_qkv.fast_backward and block.fp8_qkv.grad.dtype == torch.float8_e4m3fn
+    assert block.fp8_up.input.name == "model.layers.0.mlp.gate_up_proj" and not native.fast_forward
 
 
 def test_converted_models_that_a_release_pickled_still_train():

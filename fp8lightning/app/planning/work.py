@@ -7,7 +7,10 @@ from typing import Any
 from torch import Tensor
 
 # Operators that launch nothing, by the start of their names.
-_FREE = ("empty", "new_empty", "_local_scalar_dense", "record_stream", "_unsafe_view", "lift_fresh")
+_FREE = (
+    *("empty", "new_empty", "_unsafe_view", "lift_fresh"),
+    *("_local_scalar_dense", "record_stream", "promote_types"),
+)
 # Each matmul, and the position of its left operand. The right one follows it.
 _MATMULS = {
     **dict.fromkeys(("mm", "bmm", "_scaled_mm", "_scaled_mm_v2"), 0),
@@ -60,5 +63,5 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         return 2 * outputs[0].nbytes
     if name == "index_add_":  # reads its source, and reads and writes as much of its target
         return 3 * inputs[2].nbytes
-    ignores_first = name in _OVERWRITES or name.endswith(("_like", "_zeros"))
+    ignores_first = name in _OVERWRITES or name.endswith(("_like", "_zeros", "_full"))
     return sum(t.nbytes for t in (*inputs[ignores_first:], *outputs))

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8lightning.layers.matmuls import fresh
-from fp8lightning.ops.fp8 import decode, quantize
+from fp8lightning.layers.autograd import fresh
+from fp8lightning.ops.fp8 import quantize, to_float32
 from fp8lightning.ops.observers import is_observed, show
-from fp8lightning.ops.site import Site
+from fp8lightning.ops.quantizer import Quantizer
 
 
 class Scales(NamedTuple):
@@ -19,33 +19,34 @@ class Scales(NamedTuple):
     block: tuple[int, int]  # its height and width
 
 
-Scaling = Callable[[Site, Tensor], Scales]
+Scaling = Callable[[Quantizer, Tensor], Scales]
 
 
-class _MirroredSite(Site):
+class _LibraryQuantizer(Quantizer):
     def __init__(self, name: str, role: str, dtype: torch.dtype, scaling: Scaling) -> None:
         super().__init__(name, role, dtype)
         self.scaling = scaling
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _MirroredSite, (self.name, self.role, self.dtype, self.scaling)
 
-
-class Mirror:
-    """`dtypes` are those of a layer's "input", "weight" and "gradient". One that is left out is wide."""
+class ObservedCasts:
+    """`dtypes` are those of a layer's "input", "weight" and "gradient". One that is left out is not cast."""
 
     def __init__(self, name: str, dtypes: Mapping[str, torch.dtype], scaling: Scaling) -> None:
-        self.sites = {role: _MirroredSite(name, role, dtype, scaling) for role, dtype in dtypes.items()}
+        self.quantizers = {
+            role: _LibraryQuantizer(name, role, dtype, scaling) for role, dtype in dtypes.items()
+        }
 
     def __call__(self, output: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """The `output` of `x @ weight.T`, unchanged. Unobserved, this adds nothing to a compiled graph."""
         if not is_observed():
             return output
         for role, matrix in (("input", x), ("weight", weight)):
-            if role in self.sites:
-                output = output + _show(self.sites[role].handle, matrix.detach())
+            if role in self.quantizers:
+                output = output + _show(self.quantizers[role].handle, matrix.detach())
         return (
-            _ShowGradient.apply(output, self.sites["gradient"].handle) if "gradient" in self.sites else output
+            _ShowGradient.apply(output, self.quantizers["gradient"].handle)
+            if "gradient" in self.quantizers
+            else output
         )
 
 
@@ -63,18 +64,18 @@ class _ShowGradient(torch.autograd.Function):
 @torch.library.custom_op("fp8lightning::show", mutates_args=())
 def _show(handle: Tensor, matrix: Tensor) -> Tensor:
     """Returns a zero, which the caller adds to a result so that the compiler keeps the call."""
-    site, (height, width) = Site.of(handle), matrix.shape
-    assert isinstance(site, _MirroredSite)
-    grid, block = site.scaling(site, matrix)
+    quantizer, (height, width) = Quantizer.of(handle), matrix.shape
+    assert isinstance(quantizer, _LibraryQuantizer)
+    grid, block = quantizer.scaling(quantizer, matrix)
     down, across = (
         torch.arange(n, device=matrix.device) // k for n, k in zip(matrix.shape, block, strict=True)
     )
 
     def piece(rows: slice) -> tuple[Tensor, Tensor]:
         values, scale = matrix[rows].float(), grid[down[rows]][:, across]
-        return values, decode(quantize(values, scale, site.dtype)) / scale
+        return values, to_float32(quantize(values, scale, quantizer.dtype)) / scale
 
-    show(site, (height, width), piece)
+    show(quantizer, (height, width), piece)
     return matrix.new_zeros(())
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from fp8lightning.distributed.collective_order import CollectiveOrder
-from fp8lightning.layers.weights import fp8_matrices
+from fp8lightning.layers.model_matrices import layer_groups
 
 
 def exact_matrices(model: nn.Module) -> list[list[Tensor]]:
@@ -15,7 +15,9 @@ def exact_matrices(model: nn.Module) -> list[list[Tensor]]:
     uses: Counter[Tensor | None] = Counter(
         p for module in model.modules() for p in module._parameters.values()
     )
-    matrices = [matrix.weights for matrix in fp8_matrices(model) if not matrix.joined.reads_wide_weight]
+    matrices = [
+        group.weights for group in layer_groups(model) if not group.matrix.reads_high_precision_weight
+    ]
     # A weight may be tied between FP8 layers that each multiply it alone: all give it the same scale.
     alone = Counter(weights[0] for weights in matrices if len(weights) == 1)
     tied = [[weight] for weight, count in alone.items() if count == uses[weight]]
@@ -31,7 +33,7 @@ class GatherChoice:
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
         self._candidates = exact_matrices(model) if enabled else []
-        self._layers = [(matrix, matrix.weights) for matrix in fp8_matrices(model)]
+        self._layers = [(group, group.weights) for group in layer_groups(model)]
         self._read_directly: set[Tensor] = set()
         self._watched = False
 
@@ -46,7 +48,7 @@ class GatherChoice:
         """The matrices to gather as FP8, the same on every rank."""
         if not self._candidates:
             return []
-        ran = {weight for matrix, weights in self._layers if matrix.has_run for weight in weights}
+        ran = {weight for group, weights in self._layers if group.has_run for weight in weights}
         suitable = [self._watched and weights[0] in ran for weights in self._candidates]
         spoilt = [not self._read_directly.isdisjoint(weights) for weights in self._candidates]
         flags, count = order.on_any_rank(suitable + spoilt), len(self._candidates)

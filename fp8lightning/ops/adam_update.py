@@ -1,33 +1,26 @@
-"""Launching the Adam kernel, after each variant of it has matched the definition on a small weight."""
+"""The Adam update as an op: its definition, its kernel, and their comparison on a small weight."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8lightning.ops import adam_format as fmt
 from fp8lightning.ops.adam import AdamSettings, adam_definition, read_moments
-from fp8lightning.ops.dispatch import check_once
-from fp8lightning.ops.kernels.adam import adam_kernel, row_width
+from fp8lightning.ops.adam_kernel import adam_kernel, width_multiple
+from fp8lightning.ops.dispatch import op
 
 _ROWS = 19  # more than one program, and a last one that is not full
+_WIDTH_OF_MULTIPLE = {fmt.BLOCK: 256, 16: 208, 1: 201}
 
 
-def checked_kernel(
-    weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], step: Tensor, s: AdamSettings, first_index: int
-) -> None:
-    width = row_width(weight, state)
-    # A small width that Triton specializes in the same way.
-    width = 1 if width == 1 else 256 if width % fmt.BLOCK == 0 else 208 if width % 16 == 0 else 201
+def _variant(
+    weight: Tensor, grad: Tensor, state: Mapping[str, Tensor], step: Tensor, s: AdamSettings, _: int
+) -> Hashable:
     tensors = {"weight": weight, "grad": grad, **state}
     layout = [(key, tensor.dtype, tensor.data_ptr() % 16 == 0) for key, tensor in tensors.items()]
-    variant = ("adam", width, bool(s.l2_penalty), *layout)
-    with torch.cuda.device_of(weight):
-        check_once(
-            variant, lambda: _check(partial(adam_kernel, variant=variant), tensors, width, bool(s.l2_penalty))
-        )
-        adam_kernel(weight, grad, state, step, s, first_index, variant)
+    return width_multiple(weight, state), bool(s.l2_penalty), *layout
 
 
 def assert_same_update(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], lr: float) -> None:
@@ -39,8 +32,8 @@ def assert_same_update(actual: Mapping[str, Tensor], expected: Mapping[str, Tens
     torch.testing.assert_close(*weights, rtol=2**-14, atol=lr * 1e-3, equal_nan=True)
     (momentum, rms), (right_momentum, right_rms) = read_moments(actual), read_moments(expected)
     if "scales" in expected:
-        one_code = 0.07 * right_momentum.nan_to_num(0.0).abs().max().item()
-        torch.testing.assert_close(momentum, right_momentum, rtol=0, atol=one_code, equal_nan=True)
+        one_step = 0.07 * right_momentum.nan_to_num(0.0).abs().max().item()
+        torch.testing.assert_close(momentum, right_momentum, rtol=0, atol=one_step, equal_nan=True)
         torch.testing.assert_close(rms, right_rms, rtol=0.3, atol=fmt.TINY, equal_nan=True)
     for key, pair in {"momentum": (momentum, right_momentum), "rms": (rms, right_rms)}.items():
         close = torch.isclose(*pair, rtol=1e-3, atol=fmt.TINY, equal_nan=True)
@@ -51,9 +44,11 @@ def assert_same_update(actual: Mapping[str, Tensor], expected: Mapping[str, Tens
         torch.testing.assert_close(*peaks, rtol=2**-7, atol=fmt.TINY, equal_nan=True)
 
 
-def _check(kernel: Callable[..., None], like: Mapping[str, Tensor], width: int, l2_penalty: bool) -> None:
+def _check(kernel: Callable[..., None], definition: Callable[..., None], *args: Any) -> None:
+    weight, grad, state, _, settings, _ = args
+    like, l2_penalty = {"weight": weight, "grad": grad, **state}, bool(settings.l2_penalty)
+    rows, width = _ROWS, _WIDTH_OF_MULTIPLE[width_multiple(weight, state)]
     generator = torch.Generator().manual_seed(0)
-    rows = _ROWS if "scales" in like or width > 1 else 1
     shapes = dict.fromkeys(like, (rows, width)) | {"scales": (rows, -(-width // fmt.BLOCK), 3)}
     expected = {key: torch.zeros(shapes[key], dtype=like[key].dtype, device="cpu") for key in like}
 
@@ -73,14 +68,17 @@ def _check(kernel: Callable[..., None], like: Mapping[str, Tensor], width: int, 
     sizes[1::2, 0] *= 1e-12  # blocks that span the widest range
     for step, skip in ((1, 0), (2, 1), (40, 0)):
         expected["grad"].copy_(randn() * sizes)
-        if step > 2 and width > 1:
+        if step > 2:
             expected["grad"][0, 3], expected["grad"][-1, -1] = torch.inf, torch.nan
         actual = {key: _aligned_like(like[key], value) for key, value in expected.items()}
         update(kernel, actual, step, skip)
-        update(adam_definition, expected, step, skip)
+        update(definition, expected, step, skip)
         assert_same_update({key: value.cpu() for key, value in actual.items()}, expected, lr=0.01)
 
 
 def _aligned_like(like: Tensor, values: Tensor) -> Tensor:
     offset = int(like.data_ptr() % 16 != 0)
     return like.new_empty(values.numel() + offset)[offset:].view(values.shape).copy_(values)
+
+
+adam_update = op(adam_kernel, _variant, _check)(adam_definition)

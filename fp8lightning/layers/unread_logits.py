@@ -3,11 +3,11 @@
 import weakref
 from typing import Any
 
-pending: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+unread_outputs: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-def resolve_pending() -> None:
+def compute_unread_logits() -> None:
     """Compute the logits of every output that someone still holds, before the weights move on."""
-    while pending:
-        _, output = pending.popitem()
+    while unread_outputs:
+        _, output = unread_outputs.popitem()
         output.resolve()

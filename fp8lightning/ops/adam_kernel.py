@@ -2,67 +2,59 @@
 # mypy: disable-error-code="no-untyped-def"
 
 import math
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from fp8lightning.ops import adam_format as fmt
-from fp8lightning.ops.dispatch import launch
-
-if TYPE_CHECKING:
-    from fp8lightning.ops.adam import AdamSettings
-
-# Blocks a program, and warps. Eight entries a thread fit in 64 registers, so 32 warps run at once. Rows
-# that are not aligned are read entry by entry, and then one warp keeps a block's reductions cheap.
-TILE, UNALIGNED_TILE = (8, 4), (2, 1)
-_binaries: dict[Hashable, Any] = {}
+from fp8lightning.ops.adam import AdamSettings
+from fp8lightning.ops.jit import constexpr, jit, tl
+from fp8lightning.ops.launch import Launcher
+from fp8lightning.ops.tiles import TILES
 
 _BLOCK, _TINY, _V_FLOOR, _MIN_HALF_SPAN = map(
-    tl.constexpr, (fmt.BLOCK, fmt.TINY, fmt.V_FLOOR, fmt.MIN_HALF_SPAN)
+    constexpr, (fmt.BLOCK, fmt.TINY, fmt.V_FLOOR, fmt.MIN_HALF_SPAN)
 )
-_CODE_MAX, _LOG_MIN, _LOG_SPAN = map(tl.constexpr, (fmt.CODE_MAX, fmt.CODE_LOG_MIN, fmt.CODE_LOG_SPAN))
-_HASH_STEP, _HASH_INDEX, _HASH_MIX = map(tl.constexpr, (fmt.HASH_STEP, fmt.HASH_INDEX, fmt.HASH_MIX))
-_OCTAVE = tl.constexpr(2.0**23)  # logarithms stay in units of an fp32's last bit here
-_ONE = tl.constexpr(0x3F800000)
+_CODE_MAX, _LOG_MIN, _LOG_SPAN = map(constexpr, (fmt.CODE_MAX, fmt.CODE_LOG_MIN, fmt.CODE_LOG_SPAN))
+_HASH_STEP, _HASH_INDEX, _HASH_MIX = map(constexpr, (fmt.HASH_STEP, fmt.HASH_INDEX, fmt.HASH_MIX))
+_OCTAVE = constexpr(2.0**23)  # logarithms stay in units of an fp32's last bit here
+_ONE = constexpr(0x3F800000)
 # The bits of the smallest normal code less half a code, as a float: 2 ** 14 of its last bit are one code.
-_BELOW_FIRST_CODE = tl.constexpr(0x4E71E000)
+_BELOW_FIRST_CODE = constexpr(0x4E71E000)
 
 
-@triton.jit
+@jit
 def _bits(values):
     return values.to(tl.int32, bitcast=True)
 
 
-@triton.jit
+@jit
 def _float(bits):
     return bits.to(tl.float32, bitcast=True)
 
 
-@triton.jit
+@jit
 def _with_sign(size, source):
     return _float(_bits(size) | (_bits(source) & -0x80000000))
 
 
-@triton.jit
+@jit
 def _log2(values):
     return (_bits(values) - _ONE).to(tl.float32)
 
 
-@triton.jit
+@jit
 def _reciprocal(positive):
     root = tl.rsqrt(positive)  # a division would cost three times as many instructions
     return root * root
 
 
-@triton.jit
+@jit
 def _block_max(values):
     return tl.max(values, axis=1, keep_dims=True)  # ignores NaN
 
 
-@triton.jit
+@jit
 def _random_bits(index, step):
     seed = (step.to(tl.uint32) * _HASH_STEP) & 0x7FFFFFFF
     bits = index.to(tl.uint32) * _HASH_INDEX + seed
@@ -70,7 +62,7 @@ def _random_bits(index, step):
     return (bits ^ (bits >> 15)).to(tl.int32)
 
 
-@triton.jit
+@jit
 def _encode_momentum(momentum, random):
     largest = _block_max(tl.abs(momentum))
     share = momentum * (_CODE_MAX**0.5 * _reciprocal(tl.maximum(largest, _TINY)))
@@ -80,7 +72,7 @@ def _encode_momentum(momentum, random):
     return (codes + random.to(tl.float32) * spacing).to(tl.float8e4nv), largest
 
 
-@triton.jit
+@jit
 def _encode_rms(v, floored, random):
     top = _block_max(floored)
     # Less one and unsigned, the bits of zero and of NaN lie above those of every live entry.
@@ -94,7 +86,7 @@ def _encode_rms(v, floored, random):
     return codes.to(tl.float8e4nv), tl.where(lowest > 0, top, 0.0), half_span
 
 
-@triton.jit
+@jit
 def _decode_rms(codes, half_span):
     """In units of the block's top."""
     size = tl.abs(codes) * 2.0**-_LOG_MIN
@@ -102,40 +94,41 @@ def _decode_rms(codes, half_span):
     return tl.where(size > 0, _float(depth.to(tl.int32) + _ONE), size)
 
 
-@triton.jit
+@jit
 def _join_weight(weight, low_bits, DROPPED: tl.constexpr, FACTOR: tl.constexpr):
     high = weight * FACTOR
     joined = _float(_bits(high) + (low_bits.to(tl.int32) << DROPPED))
     return tl.where(joined == joined, joined, high) * (1 / FACTOR)
 
 
-@triton.jit
+@jit
 def _split_weight(weight, random, DROPPED: tl.constexpr, FACTOR: tl.constexpr):
     bits = _bits(weight * FACTOR) + (random & (2**DROPPED - 1))
     return _float(bits | 1) * (1 / FACTOR) + weight * 0, (bits >> DROPPED).to(tl.int8)
 
 
-@triton.jit
+@jit
 def _one_minus_power(log_base, step):
     """1 - base ** step. Near one, the power would lose the digits that matter."""
     x = log_base * step
     return tl.where(x > -0.03, -x * (1 + x * (0.5 + x * (1 / 6))), 1 - tl.exp(x))
 
 
-@triton.jit(do_not_specialize=["blocks", "blocks_per_row", "first_index"])
+@jit
 def _adam(
     weight, grad, momentum_at, rms_at, scales, peak_rms, low_bits, step_at, lr_at, grad_factor, skip,
-    blocks, blocks_per_row, width, first_index,
-    gain1, gain2, log_beta1, log_beta2, eps, l2_penalty, weight_decay,
-    DROPPED: tl.constexpr, FACTOR: tl.constexpr, BLOCKS: tl.constexpr,
+    blocks, blocks_per_row, width: tl.int64, first_index,
+    rate1, rate2, log_beta1, log_beta2, eps, l2_penalty, weight_decay,
+    DROPPED: tl.constexpr, FACTOR: tl.constexpr, BLOCKS: tl.constexpr, WIDTH_MULTIPLE: tl.constexpr,
 ):  # fmt: skip
-    """`width` is None where rows hold whole blocks, `l2_penalty` where it is zero. A gain is 1 - beta."""
+    """`l2_penalty` is None where it is zero. A rate is 1 - beta."""
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     lanes = tl.arange(0, _BLOCK)[None, :]
     exists = block < blocks
-    if width is None:
+    if WIDTH_MULTIPLE == _BLOCK:
         at, inside = block.to(tl.int64) * _BLOCK + lanes, exists
     else:
+        width = width // WIDTH_MULTIPLE * WIDTH_MULTIPLE  # tells the compiler that it may vectorize
         column = (block % blocks_per_row).to(tl.int64) * _BLOCK + lanes
         at, inside = (block // blocks_per_row).to(tl.int64) * width + column, exists & (column < width)
     written = block < tl.where(tl.load(skip) == 0, blocks, 0)  # no load has to wait for `skip`
@@ -165,8 +158,8 @@ def _adam(
     per_unit = _reciprocal(unit)
 
     g, rms = g * per_unit, rms * (top * per_unit)
-    m = ((1 - gain1) * momentum_unit) * momentum * rms + gain1 * g
-    v = (1 - gain2) * rms * rms + gain2 * g * g
+    m = ((1 - rate1) * momentum_unit) * momentum * rms + rate1 * g
+    v = (1 - rate2) * rms * rms + rate2 * g * g
     inverse = tl.rsqrt(v + _V_FLOOR)
     floored = (v + _V_FLOOR) * inverse
     rms, denominator = tl.where(v > 0, floored, v) * unit, floored
@@ -194,37 +187,36 @@ def _adam(
     tl.store(rms_at + at, rms, write)
 
 
-def row_width(weight: Tensor, state: Mapping[str, Tensor]) -> int:
+def _row_width(weight: Tensor, state: Mapping[str, Tensor]) -> int:
     """fp32 state has no blocks to keep inside rows, so such a weight is one long row."""
     return weight.numel() // weight.shape[0] if "scales" in state else weight.numel()
 
 
+def width_multiple(weight: Tensor, state: Mapping[str, Tensor]) -> int:
+    """Whether rows hold full blocks, are at least aligned, or neither."""
+    width = _row_width(weight, state)
+    return fmt.BLOCK if width % fmt.BLOCK == 0 else 16 if width % 16 == 0 else 1
+
+
 def adam_kernel(
+    launch: Launcher,
     weight: Tensor,
     grad: Tensor,
     state: Mapping[str, Tensor],
     step: Tensor,
-    s: "AdamSettings",
+    s: AdamSettings,
     first_index: int,
-    variant: Hashable,
 ) -> None:
-    """Launch on the current device. `variant` must name all that Triton specializes the call on."""
-    width = row_width(weight, state)
+    width, multiple = _row_width(weight, state), width_multiple(weight, state)
     blocks_per_row = -(-width // fmt.BLOCK)
     blocks = weight.numel() // width * blocks_per_row
-    tile, warps = TILE if width % 16 == 0 else UNALIGNED_TILE
-    grid = (-(-blocks // tile), 1, 1)
-    arguments = (
+    tile = TILES["adam" if multiple > 1 else "adam_unaligned"]
+    launch(
+        "adam", _adam, (-(-blocks // tile.height), 1, 1), tile.warps,
         weight, grad, state["momentum"], state["rms"], state.get("scales"), state.get("peak_rms"),
-        state.get("low_bits"), step, s.lr, s.grad_factor, s.skip,
-        blocks, blocks_per_row, width if width % fmt.BLOCK else None,
+        state.get("low_bits"), step, s.lr, s.grad_factor, s.skip, blocks, blocks_per_row, width,
         (first_index + 2**31) % 2**32 - 2**31,  # the hash reads 32 bits of it
         1 - s.beta1, 1 - s.beta2, math.log(s.beta1 or 1e-30), math.log(s.beta2 or 1e-30),
-        s.eps, s.l2_penalty or None, s.weight_decay, *fmt.WEIGHT_LAYOUTS.get(weight.dtype, (0, 1.0)), tile,
+        s.eps, s.l2_penalty or None, s.weight_decay, *fmt.WEIGHT_LAYOUTS.get(weight.dtype, (0, 1.0)),
+        tile.height, multiple,
     )  # fmt: skip
-    # Triton's own search for the binary takes longer than the kernel does on a million entries.
-    key = (variant, weight.device, width >= 2**31)
-    if binary := _binaries.get(key):
-        binary[grid](*arguments)
-    else:
-        _binaries[key] = launch(_adam, grid, *arguments, num_warps=warps, enable_fp_fusion=True)

@@ -1,1 +1,0 @@
-"""Triton kernels. Only imported once a tensor is on a GPU."""
