@@ -23,7 +23,7 @@ from fp8lightning.ops.producers.activation import Activated, Activation
 from fp8lightning.ops.producers.rms_norm import RMS_NORM
 from fp8lightning.ops.producers.stack import STACK
 
-_ACTIVATION_FILES = ["silu"]  # in ops/producers/
+_ACTIVATION_FILES = ["silu", "gelu"]  # in ops/producers/
 ACTIVATIONS: list[Activation] = [
     each
     for file in _ACTIVATION_FILES
