@@ -39,7 +39,9 @@ def test_a_whole_model_is_one_graph_with_the_eager_gradients(backend, family):
 
 @pytest.mark.parametrize("recompute_mlp", [False, True])
 def test_blocks_share_one_compilation_and_so_do_all_lengths(recompute_mlp):
-    eager, model = twins(causal_lm(num_hidden_layers=3, use_cache=False), recompute_mlp=recompute_mlp)
+    activation = "gelu_pytorch_tanh" if recompute_mlp else "silu"
+    model = causal_lm(num_hidden_layers=3, use_cache=False, hidden_act=activation)
+    eager, model = twins(model, recompute_mlp=recompute_mlp)
     counter = CompileCounterWithBackend("aot_eager")
     for block in model.model.layers:
         block.compile(fullgraph=True, backend=counter)

@@ -95,6 +95,8 @@ def assert_fused_is_plain(plain, batch, options):
         ({"mlp_bias": True}, {"recompute_mlp": True}),
         ({"family": "Arcee", "hidden_act": "swish"}, {}),  # its MLP has no gate
         ({}, {"exclude": ["*.o_proj", "lm_head"]}),
+        *(({"hidden_act": name}, {}) for name in ("gelu", "gelu_pytorch_tanh", "gelu_new")),
+        ({"family": "Arcee", "hidden_act": "gelu", "mlp_bias": True}, {"recompute_mlp": True}),
     ],
 )
 def test_so_are_blocks_with_other_parts(config, options, unrounded):

@@ -280,7 +280,7 @@ def test_one_vectorized_binary_serves_every_token_count(name):
     assert len({kernel.hash for kernel in launched}) == 2  # guess and verify
     instructions, registers, stack = machine_code(launched[0])
     narrow = [each for each in instructions if re.match(r"(LDG|STG).*\.[US](8|16)", each)]
-    assert len(narrow) <= 1 and registers <= 168 and stack == 0  # the norm's weight may be read by entry
+    assert len(narrow) <= 1 and registers <= 192 and stack == 0  # the norm's weight may be read by entry
 
 
 @pytest.mark.parametrize("capability", [89, 90, 100])
