@@ -187,7 +187,7 @@ def can_serve(attention: Any, x: Tensor, kwargs: dict[str, Any]) -> bool:
 
 
 def attention_half(x: Tensor, norm: Any, attention: Any, matrix: FP8Matrix, kwargs: dict[str, Any]) -> Tensor:
-    """`kwargs` are those of the attention's forward."""
+    """The result's rows, [tokens, width]. `kwargs` are those of the attention's forward."""
     code, layers = code_of(attention), qkv_layers(attention)
     kind, home = TESTED_ATTENTIONS[code.digest], sys.modules[code.home]
     dtype, training, angles = compute_dtype(x), torch.is_grad_enabled(), kwargs["position_embeddings"]
@@ -222,9 +222,9 @@ def attention_half(x: Tensor, norm: Any, attention: Any, matrix: FP8Matrix, kwar
 
     out = attention.o_proj
     if not is_plain_fp8(out) or out.bias is not None or has_hooks(out):
-        return residual.view_as(x) + out(mixed.reshape(x.shape[0], x.shape[1], -1))
+        return residual + out(mixed.reshape(x.shape[0], x.shape[1], -1)).flatten(0, 1)
     mixed, residual = mixed.reshape(residual.shape[0], -1), as_residual(residual, dtype)
-    return _ProjectOut.apply(residual, mixed, out.weight, matrix_of(out), training).view_as(x)
+    return _ProjectOut.apply(residual, mixed, out.weight, matrix_of(out), training)
 
 
 def _cache(kwargs: dict[str, Any]) -> Any:

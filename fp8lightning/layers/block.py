@@ -65,5 +65,7 @@ class FusedBlock(Converted):
 
         norm, mlp = self.post_attention_layernorm, self.mlp
         if mlp_obstacle(norm, mlp) is None:
-            return mlp_half(x, norm, mlp, self.fp8_up, self.fp8_recompute_mlp)
+            rows = mlp_half(x.flatten(0, -2), norm, mlp, self.fp8_up, self.fp8_recompute_mlp)
+            return rows.view_as(hidden_states)
+        x = x.view_as(hidden_states)
         return x + mlp(norm(x))

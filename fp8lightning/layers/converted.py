@@ -81,9 +81,9 @@ def has_hooks(*modules: nn.Module, harmless: str = "") -> bool:
             return True
         if "forward" in module.__dict__:
             return True
-        for hook in module._forward_hooks.values():
-            if getattr(hook, "__name__", None) != harmless:
-                return True
+        hooks = module._forward_hooks
+        if hooks and any(getattr(hook, "__name__", None) != harmless for hook in hooks.values()):
+            return True
     return bool(
         every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks

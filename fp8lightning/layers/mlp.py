@@ -131,34 +131,29 @@ def mlp_obstacle(norm: nn.Module, mlp: Any) -> str | None:
     """What keeps this half, as it is now, from running fused."""
     if code_of(mlp).body not in TESTED_MLPS:
         return UNTESTED
-    layers = up_layers(mlp)
-    if not is_plain_fp8(mlp.down_proj):
+    layers, out, act_fn = up_layers(mlp), mlp.down_proj, mlp.act_fn
+    if not is_plain_fp8(out):
         return "a projection is excluded or has an adapter"
     if obstacle := projection_obstacle(norm, layers):
         return obstacle
-    if _activation_of(mlp.act_fn) is None:
+    if _activation_of(act_fn) is None:
         return "its activation is not one that has been tested"
-    return (
-        "a module inside it has hooks" if has_hooks(norm, mlp, mlp.act_fn, mlp.down_proj, *layers) else None
-    )
+    return "a module inside it has hooks" if has_hooks(norm, mlp, act_fn, out, *layers) else None
 
 
 def mlp_half(x: Tensor, norm: Any, mlp: Any, up: FP8Matrix, recompute: bool) -> Tensor:
-    layers, out, activation, dtype = (
-        up_layers(mlp),
-        mlp.down_proj,
-        _activation_of(mlp.act_fn),
-        compute_dtype(x),
-    )
+    """x and the result are [tokens, width]."""
+    layers, out, activation = up_layers(mlp), mlp.down_proj, _activation_of(mlp.act_fn)
     assert activation is not None
-    down, rows = matrix_of(out), as_residual(x.flatten(0, -2), dtype)
+    down, dtype = matrix_of(out), compute_dtype(x)
     rows, activated, down8 = _MLP.apply(
         up, down, activation.gated if len(layers) == 2 else activation.plain,
         float(norm.variance_epsilon), dtype, torch.is_grad_enabled(), recompute,
-        rows, joined_bias(layers), out.weight, norm.weight, *[layer.weight for layer in layers],
+        as_residual(x, dtype), joined_bias(layers), out.weight, norm.weight,
+        *[layer.weight for layer in layers],
     )  # fmt: skip
     rows = _AddDown.apply(rows, down, activated, down8)
-    return (rows if out.bias is None else rows + out.bias.to(rows.dtype)).view_as(x)
+    return rows if out.bias is None else rows + out.bias.to(rows.dtype)
 
 
 def _activation_of(module: Any) -> Activation | None:

@@ -138,13 +138,13 @@ def cast_kernel(
     sum_columns: bool,
 ) -> Outputs:
     (height, width), tile, dtype = producer.shape(inputs), producer.tile(inputs), quantizer.dtype
-    part = width // producer.parts
-    down = -(-padded(height) // tile.height)
+    part, shape = width // producer.parts, (padded(height), padded(width))
+    down = -(-shape[0] // tile.height)
     across = -(-(part if part % 16 == 0 else part + 15) // tile.width)  # tiles cover the padding too
     tiles = down * across
 
-    data = empty_padded(first, height, width, dtype) if with_data else None
-    data_t = empty_padded(first, width, height, dtype) if with_data_t else None
+    data = first.new_empty(shape, dtype=dtype) if with_data else None
+    data_t = first.new_empty(shape[::-1], dtype=dtype) if with_data_t else None
     byproduct_t = None if byproduct_scale is None else empty_padded(first, part, height, E4M3)
     sums = first.new_empty(down, width, dtype=torch.float32) if sum_columns else None
     before = producer.arguments(inputs), data, data_t, byproduct_t, byproduct_scale, sums

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class KernelMismatchError(RuntimeError):
 class KernelTarget:
     """Where kernels run, and the variants that have run there."""
 
-    device_type: str = "cuda"
+    device_type: Literal["cuda", "cpu"] = "cuda"
     make_launcher: Callable[[torch.device], Launcher] = Launcher
     checks: bool = True
     launchers: dict[Hashable, Launcher] = field(default_factory=dict)
@@ -72,14 +72,16 @@ def op[**P, R](
 
         @functools.wraps(definition)
         def dispatch(*args: Any) -> Any:
-            device = args[0].device
-            if torch.compiler.is_compiling() or device.type != _target.device_type:
+            first = args[0]  # a tensor's flags and index are read much faster than its `device.type`
+            is_on_target = first.is_cuda if _target.device_type == "cuda" else first.is_cpu
+            if torch.compiler.is_compiling() or not is_on_target:
                 return definition(*args)  # type: ignore[call-arg]
-            if device.index is not None and device.index != torch.cuda.current_device():
-                with torch.cuda.device(device):
+            index = first.get_device()  # -1 on a CPU
+            if index >= 0 and index != torch.cuda.current_device():
+                with torch.cuda.device(index):
                     return dispatch(*args)
-            key = definition.__name__, device, variant(*args)
-            return kernel(_target.launchers.get(key) or first_use(key, device, args), *args)
+            key = definition.__name__, index, variant(*args)
+            return kernel(_target.launchers.get(key) or first_use(key, first.device, args), *args)
 
         return dispatch  # type: ignore[return-value]
 

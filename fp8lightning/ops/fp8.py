@@ -56,7 +56,7 @@ def padded(size: int) -> int:
 
 
 def empty_padded(like: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
-    return like.new_empty(padded(height), padded(width), dtype=dtype)
+    return like.new_empty((padded(height), padded(width)), dtype=dtype)
 
 
 def pad_matrix(matrix: Tensor) -> Tensor:

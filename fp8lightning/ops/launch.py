@@ -31,7 +31,8 @@ class Launcher:
         binary = self._binaries.get(name)
         if binary is None:
             binary = self._binaries[name] = self.compile(kernel, warps, args)
-        binary[grid](*args, stream=self.stream())
+        # As `binary[grid](*args)`, less the metadata and the two hooks that only Triton's own profiler uses.
+        binary.run(*grid, self.stream(), binary.function, binary.packed_metadata, None, None, None, *args)
 
     @staticmethod
     def compile(kernel: Any, warps: int, args: tuple[Any, ...]) -> Any:
@@ -39,7 +40,11 @@ class Launcher:
         return kernel.warmup(*general, grid=(1,), num_warps=warps, enable_fp_fusion=True)
 
     def stream(self) -> int:
-        return triton.runtime.driver.active.get_current_stream(self.device.index)
+        return self._current_stream()
+
+    @functools.cached_property
+    def _current_stream(self) -> Callable[[], int]:
+        return functools.partial(triton.runtime.driver.active.get_current_stream, self.device.index)
 
     @functools.cached_property
     def resident_programs(self) -> int:

@@ -1,12 +1,13 @@
 """The FP8 matmul. Its kernel is cuBLASLt's."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8lightning.ops.dispatch import agrees_on, dtypes_of, op
+from fp8lightning.ops.dispatch import agrees_on, op
 from fp8lightning.ops.fp8 import FP8Tensor, to_float32
 from fp8lightning.ops.launch import Launcher, dense
 
@@ -42,10 +43,11 @@ def scaled_matmul_add(total: Tensor, a: FP8Tensor, b: FP8Tensor, fast_accum: boo
     """`total + a @ b.T` in `total`'s dtype. The matmul itself adds, unless the operands are padded."""
     assert a.data is not None and b.data is not None
     height, width = total.shape
-    if torch.compiler.is_compiling() or height % 16 or width % 16 or (in_place and dense(total) is not total):
+    is_padded = height % 16 or width % 16
+    if torch.compiler.is_compiling() or is_padded or ((addend := dense(total)) is not total and in_place):
         product = scaled_matmul(a, b, (height, width), total.dtype, fast_accum)
         return total.add_(product) if in_place else total + product
-    return _multiply_add(a.data, b.data, a.scale, b.scale, fast_accum, dense(total), in_place)
+    return _multiply_add(a.data, b.data, a.scale, b.scale, fast_accum, addend, in_place)
 
 
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
@@ -94,7 +96,19 @@ def _sample(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *rest: Any) 
     return *operands, *(integers(x, *(48, 32)[-x.ndim :]) if isinstance(x, Tensor) else x for x in rest)
 
 
-@op(_scaled_mm, lambda a, b, *args: (dtypes_of(a, b, args[4]), args[2:4]), agrees_on(_sample))
+def _variant(
+    a: Tensor, b: Tensor, _: Tensor, __: Tensor, fast_accum: bool, dtype: torch.dtype, bias: Tensor | None
+) -> Hashable:
+    return a.dtype, b.dtype, fast_accum, dtype, bias is None
+
+
+def _add_variant(
+    a: Tensor, b: Tensor, _: Tensor, __: Tensor, fast_accum: bool, total: Tensor, in_place: bool
+) -> Hashable:
+    return a.dtype, b.dtype, fast_accum, total.dtype, in_place
+
+
+@op(_scaled_mm, _variant, agrees_on(_sample))
 def _multiply(
     a: Tensor,
     b: Tensor,
@@ -108,7 +122,7 @@ def _multiply(
     return (product if bias is None else product.add_(bias)).to(dtype)
 
 
-@op(_scaled_addmm, lambda a, b, *args: (dtypes_of(a, b, args[3]), args[2], args[4]), agrees_on(_sample))
+@op(_scaled_addmm, _add_variant, agrees_on(_sample))
 def _multiply_add(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, fast_accum: bool, total: Tensor, in_place: bool
 ) -> Tensor:

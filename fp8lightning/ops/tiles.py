@@ -1,5 +1,6 @@
 """How much of its tensor one program of each kernel takes. scripts/sweep_tiles.py times other choices."""
 
+import functools
 from typing import NamedTuple
 
 
@@ -28,6 +29,7 @@ TILES = {
 }
 
 
+@functools.cache
 def of_full_rows(tile: Tile, width: int) -> Tile:
     """A tile of the same area that spans rows of `width`, or one row and more warps if that is too small."""
     area, width = tile.height * tile.width, 1 << (width - 1).bit_length()

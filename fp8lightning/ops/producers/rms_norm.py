@@ -51,6 +51,10 @@ class RMSNorm(Producer):
         x, weight, rstd, eps = inputs
         return x[rows], weight, None if rstd is None else rstd[rows], eps
 
+    def arguments(self, inputs: Inputs) -> tuple[Any, ...]:
+        x, weight, rstd, eps = inputs
+        return dense(x), dense(weight), None if rstd is None else dense(rstd), eps
+
     def tile(self, inputs: Inputs) -> Tile:
         x, _, rstd, _ = inputs
         return of_full_rows(TILES["norm"], max(16, x.shape[1])) if rstd is None else TILES["elementwise"]
@@ -121,7 +125,7 @@ def _backward_sample(grad: Tensor, x: Tensor, weight: Tensor, skip_grad: Tensor 
     )
 
 
-@op(_backward_kernel, lambda *args: (args[1].shape[1], dtypes_of(*args)), agrees_on(_backward_sample))
+@op(_backward_kernel, lambda *args: (args[1].shape[1], dtypes_of(*args[:4])), agrees_on(_backward_sample))
 def rms_norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor, skip_grad: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

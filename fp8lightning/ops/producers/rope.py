@@ -1,6 +1,7 @@
 """Rotary position embedding (RoPE), and the gradient of the q/k/v projection behind it."""
 # mypy: disable-error-code="no-untyped-def, annotation-unchecked"
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -90,7 +91,7 @@ def _rope_sample(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: boo
     )
 
 
-@op(_rope_kernel, lambda *args: (args[0].shape[3], args[4], dtypes_of(*args)), agrees_on(_rope_sample))
+@op(_rope_kernel, lambda *args: (args[0].shape[3], args[4], dtypes_of(*args[:4])), agrees_on(_rope_sample))
 def rope(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> Tensor:
     """Rotate x [batch, length, heads, size] into `out`, which may be x itself or a slice of more heads.
 
@@ -135,6 +136,11 @@ def _qkv_grad(arguments, rows, cols, M, N):
     return (values,)
 
 
+@functools.cache
+def _head_constants(size: int, q_heads: int, k_heads: int) -> tuple[Any, ...]:
+    return constexpr(size), constexpr(q_heads), constexpr(q_heads + k_heads)
+
+
 class QKVGrad(Producer):
     """The gradient of the joined projection, [tokens, all heads' entries], of (dq, dk, dv, cos, sin).
 
@@ -164,7 +170,7 @@ class QKVGrad(Producer):
         angles = (None, None, 0) if cos is None else (dense(cos), dense(sin), length * (cos.shape[0] > 1))
         return (
             *_with_strides(q), *_with_strides(k), *_with_strides(v), *angles, length,
-            constexpr(size), constexpr(heads), constexpr(heads + k.shape[2]),
+            *_head_constants(size, heads, k.shape[2]),
         )  # fmt: skip
 
     def variant(self, inputs: Inputs) -> Hashable:

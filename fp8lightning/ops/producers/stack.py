@@ -1,6 +1,7 @@
 """A matrix as it is, or up to three that are stacked, as the weights of q, k and v are."""
 # mypy: disable-error-code="no-untyped-def"
 
+from collections.abc import Hashable
 from itertools import accumulate
 from typing import Any
 
@@ -46,6 +47,9 @@ class Stack(Producer):
             part[max(0, rows.start - start) : max(0, rows.stop - start)]
             for part, start in zip(inputs, starts, strict=False)
         ]
+
+    def variant(self, inputs: Inputs) -> Hashable:
+        return inputs[0].dtype if len(inputs) == 1 else super().variant(inputs)
 
     def arguments(self, inputs: Inputs) -> tuple[Any, ...]:
         if len(inputs) == 1:
