@@ -34,6 +34,10 @@ class Launcher:
         # As `binary[grid](*args)`, less the metadata and the two hooks that only Triton's own profiler uses.
         binary.run(*grid, self.stream(), binary.function, binary.packed_metadata, None, None, None, *args)
 
+    @property
+    def binaries(self) -> list[Any]:
+        return list(self._binaries.values())
+
     @staticmethod
     def compile(kernel: Any, warps: int, args: tuple[Any, ...]) -> Any:
         general = (a if p.is_constexpr else _general(a) for p, a in zip(kernel.params, args, strict=True))
