@@ -35,7 +35,7 @@ def test_small_tensors_keep_their_values_and_large_ones_are_not_written():
 @pytest.mark.parametrize("size", [16, 256])
 @pytest.mark.parametrize("name", ["scaled_mm", "scaled_addmm", "scaled_addmm_"])
 def test_fp8_matmuls_are_flops_and_no_bytes(name, size):
-    if not hasattr(F, name):
+    if not hasattr(torch, f"_{name}"):
         pytest.skip(f"this torch has no {name}")
     a, b = torch.empty(size, 2 * size, dtype=FP8), torch.empty(size, 2 * size, dtype=FP8).t()
     total, scaling = torch.empty(size, size), (torch.ones(()), F.ScalingType.TensorWise) * 2
