@@ -27,6 +27,7 @@ from fp8lightning import convert
 from fp8lightning.app.configs import compose
 from fp8lightning.app.tables import markdown_table
 
+aten = torch.ops.aten
 Shape = tuple[int, int, int]  # tokens, inputs, outputs
 SCHEMES: dict[str, dict[str, str]] = {
     "bf16": {"exclude": "*"},
@@ -54,7 +55,7 @@ class MatmulRecorder(TorchDispatchMode):
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # torchao's tensors come back here as plain ones
         call = partial(func, *args, **kwargs or {})
-        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten._scaled_mm):
+        if func.overloadpacket in (aten.mm, aten._scaled_mm, aten._scaled_mm_v2):
             self.calls.append(call)
         return call()
 

@@ -16,7 +16,7 @@ from fp8lightning.plugins.throughput import peak_memory
 # A kernel is of the first kind that matches its name.
 _KINDS = {
     "attention": "sdpa|cudnn|flash_(fwd|bwd|attention)|fmha",
-    "matmul": "gemm|nvjet|cutlass|xmma|aten::(b|add|_scaled_)?mm",
+    "matmul": "gemm|nvjet|cutlass|xmma|aten::(_scaled_)?(b|add)?mm",
     "optimizer": "adam",
     "other": "",
 }

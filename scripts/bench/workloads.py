@@ -53,7 +53,8 @@ def llama_overrides(options: argparse.Namespace, steps: int) -> list[str]:
     batch_size = options.micro_batch * options.accumulate
     _write_corpus(options, steps * batch_size)
     return [
-        *("precision=fp8", "strategy=fsdp", *shape, f"model.recompute={options.recompute}"),
+        *("precision=fp8", "strategy=fsdp", *shape),
+        *(["model.recompute=true"] if options.recompute else []),  # otherwise the precision's own setting
         *("data=prompt_response" if options.padded else "data=text", "data.path=corpus.jsonl"),
         *("data.tokenizer=./tokenizer", "data.cache_dir=cache", f"data.seq_len={options.seq_len}"),
         *(f"data.batch_size={batch_size}", f"data.micro_batch_size={options.micro_batch}"),
