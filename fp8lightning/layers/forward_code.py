@@ -44,7 +44,8 @@ _known: dict[Any, tuple[ForwardCode, list[_Lookup]]] = {}
 
 def code_of(module: nn.Module) -> ForwardCode:
     """It follows later patches of the class, and of the functions that its forward calls."""
-    return ForwardCode(*_code_of_class(plain_class(module)))
+    cls = plain_class(module)
+    return ForwardCode(*_constant_code(cls)) if torch.compiler.is_compiling() else _code_of_class(cls)
 
 
 def unwrapped_forward(cls: type[nn.Module]) -> Any:
@@ -61,7 +62,11 @@ def unwrapped_forward(cls: type[nn.Module]) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _code_of_class(cls: type[nn.Module]) -> tuple[str, str, str]:
+def _constant_code(cls: type[nn.Module]) -> tuple[str, str, str]:
+    return _code_of_class(cls)[:]
+
+
+def _code_of_class(cls: type[nn.Module]) -> ForwardCode:
     code, lookups = _known.get(cls.forward, (None, ()))
     for namespace, name, value in lookups:
         if namespace.get(name) is not value:
@@ -70,7 +75,7 @@ def _code_of_class(cls: type[nn.Module]) -> tuple[str, str, str]:
         lookups = []
         code = _read(unwrapped_forward(cls), lookups, is_method=True)
         _known[cls.forward] = code, lookups
-    return code[:]
+    return code
 
 
 def _read(function: Any, lookups: list[_Lookup], is_method: bool = False) -> ForwardCode:
