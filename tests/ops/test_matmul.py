@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from fp8lightning import convert
 from fp8lightning.ops import matmul
 from fp8lightning.ops.cast import cast
-from fp8lightning.ops.dispatch import KernelMismatchError
+from fp8lightning.ops.dispatch import KernelMismatchError, KernelTarget, targeting
 from fp8lightning.ops.fp8 import E4M3
 from fp8lightning.ops.producers.stack import STACK
 from fp8lightning.ops.quantizer import Quantizer
@@ -31,6 +31,7 @@ def gpu_matmuls():
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(torch.Tensor, "is_cpu", False),
+        targeting(KernelTarget("cpu")),  # which no tensor now claims to be on, so casts run their definitions
         mock.patch.object(matmul, "_multiply", unchecked(matmul._scaled_mm)),
         mock.patch.object(matmul, "_multiply_add", unchecked(matmul._scaled_addmm)),
         simulated_cublas() as calls,
