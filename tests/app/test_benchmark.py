@@ -50,6 +50,16 @@ def test_stacks_train_the_same_model_on_the_same_batches(measure, shape, stacks)
         assert record["tokens_per_s"] > 0
 
 
+def test_the_lean_recipe_keeps_its_activation_checkpointing():
+    from bench.options import parse
+    from bench.workloads import llama_overrides
+
+    from fp8lightning.app.configs import compose
+
+    for words, expected in ((["precision=fp8_lean"], True), (["--recompute"], True), ([], False)):
+        assert compose(llama_overrides(parse("", [*words, "--toy"]), 1)).model.recompute is expected
+
+
 def test_the_floor_and_the_optimizer(measure):
     split = measure("--stack=floor --split")["split_ms"]
     assert split["matmul"] > 0 and split["attention"] > 0 and split["optimizer"] == 0

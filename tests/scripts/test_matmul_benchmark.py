@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fp8lightning import convert
+from fp8lightning.app.planning.counter import counting
 from scripts import matmul_benchmark
 
 
@@ -28,6 +29,14 @@ def test_without_casts_just_the_three_matmuls_are_timed(backend):
     with matmul_benchmark.MatmulRecorder() as recorder:
         layer(torch.randn(48, 16, requires_grad=True)).sum().backward()
     assert sorted(call().shape for call in recorder.calls) == [(32, 16), (48, 16), (48, 32)]
+
+
+def test_the_gpus_matmuls_are_recorded_too():
+    layer = torch.nn.Linear(16, 32, bias=False)
+    convert(layer, keep_ends=False)
+    with counting(), matmul_benchmark.MatmulRecorder() as recorder:
+        layer(torch.randn(48, 16, requires_grad=True)).sum().backward()
+    assert len(recorder.calls) == 3
 
 
 def test_llama_shapes():
