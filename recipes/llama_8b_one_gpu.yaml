@@ -1,7 +1,7 @@
 # Pretrain the blocks of Llama 8B on one 80 GB GPU.
 defaults:
   - override /model: llama_8b
-  - override /precision: fp8_lean
+  - override /precision: fp8_fast
   - override /strategy: single
 
 model:
@@ -20,5 +20,7 @@ schedule:
 validation:
   every_n_steps: 500
   tokens: 2000000
+precision:
+  cache_weights: false
 strategy:
   accumulate_dtype: bf16

@@ -27,8 +27,8 @@ def exact_matrices(model: nn.Module) -> list[list[Tensor]]:
 class GatherChoice:
     """Code can also read a weight without calling its layer, as a penalty on the weights does.
 
-    So every weight travels wide until a backward pass has shown how it is used. Build this, and call
-    `agreed`, while the model holds its shards.
+    So every weight is all-gathered in high precision until a backward pass has shown how it is used. Build
+    this, and call `agreed`, while the model holds its shards.
     """
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
@@ -38,11 +38,11 @@ class GatherChoice:
         self._watched = False
 
     def watch(self, loss: Tensor, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Before a backward pass. `pairs` are each weight's shard and whole."""
+        """Before a backward pass. `pairs` are each weight's shard and unsharded parameter."""
         if self._candidates:
             self._watched = True
             read = set(_leaves_of_torch_ops(loss))
-            self._read_directly.update(shard for shard, whole in pairs if whole in read)
+            self._read_directly.update(shard for shard, full in pairs if full in read)
 
     def agreed(self, order: CollectiveOrder) -> list[list[Tensor]]:
         """The matrices to gather as FP8, the same on every rank."""

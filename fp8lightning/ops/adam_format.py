@@ -17,8 +17,8 @@ CODE_MAX = 448.0
 CODE_LOG_MIN, CODE_LOG_SPAN = -6.0, 14.75
 MIN_HALF_SPAN = 2.0**-10
 TINY = 1e-37
-# Added to v, in units of the block's largest gradient or rms squared. It bounds the range that the codes
-# must span, and keeps v from underflowing beneath a live m.
+# Added to v, in units of the block's largest gradient or rms squared. It bounds the range that the FP8
+# values must span, and keeps v from underflowing beneath a live m.
 V_FLOOR = 2.0**-70
 # For each 16-bit dtype: the fp32 bits that lie below its own and the 8 more that are kept, and the factor
 # that lines its exponent up with fp32's, subnormal numbers included.
@@ -47,7 +47,7 @@ def random_bits(index: Tensor, step: int) -> Tensor:
 
 
 def encode_moments(momentum: Tensor, rms: Tensor, random: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Blocks of both moments -> their codes, and three scales for each block."""
+    """Blocks of both moments -> their FP8 values, and three scales for each block."""
     # Squaring halves the relative error, at the cost of range that the ratio does not need.
     largest = block_max(momentum.abs())
     share = momentum / largest.clamp(min=TINY)
@@ -55,7 +55,7 @@ def encode_moments(momentum: Tensor, rms: Tensor, random: Tensor) -> tuple[Tenso
     binade = (momentum.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=2**CODE_LOG_MIN)
     momentum += random.float() * 2.0**-32 * binade / 8  # up to half a code either way
 
-    # A power law stretches the block's own range over the codes: its upper half over the positive ones
+    # A power law stretches the block's own range over E4M3: its upper half over the positive values
     # and its lower half over the negative ones. Only an exact zero gets the code zero.
     live = rms > 0
     top = block_max(rms)
@@ -69,12 +69,12 @@ def encode_moments(momentum: Tensor, rms: Tensor, random: Tensor) -> tuple[Tenso
     return momentum, rms, torch.cat([largest, top, half_span], dim=-1)
 
 
-def decode_moments(momentum_codes: Tensor, rms_codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of `encode_moments`, from the values of the codes."""
+def decode_moments(momentum_fp8: Tensor, rms_fp8: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse of `encode_moments`, from the FP8 values as float32."""
     largest, top, half_span = scales.split(1, dim=-1)
-    momentum = (momentum_codes.abs() / CODE_MAX).sqrt().copysign(momentum_codes) * largest
-    size = rms_codes.abs()
-    place = ((_log2(size) - CODE_LOG_MIN) / CODE_LOG_SPAN).copysign(rms_codes)
+    momentum = (momentum_fp8.abs() / CODE_MAX).sqrt().copysign(momentum_fp8) * largest
+    size = rms_fp8.abs()
+    place = ((_log2(size) - CODE_LOG_MIN) / CODE_LOG_SPAN).copysign(rms_fp8)
     return momentum, torch.where(size > 0, _exp2((place - 1) * half_span), size) * top
 
 

@@ -66,10 +66,10 @@ def _random_bits(index, step):
 def _encode_momentum(momentum, random):
     largest = _block_max(tl.abs(momentum))
     share = momentum * (_CODE_MAX**0.5 * _reciprocal(tl.maximum(largest, _TINY)))
-    codes = share * tl.abs(share)
-    # An eighth of the binade, and no less than the subnormal codes' spacing; times 2 ** -32 for `random`.
-    spacing = _float(tl.maximum((_bits(codes) & 0x7F800000) - (35 << 23), (127 - 6 - 35) << 23))
-    return (codes + random.to(tl.float32) * spacing).to(tl.float8e4nv), largest
+    stored = share * tl.abs(share)
+    # An eighth of the binade, and no less than the subnormal spacing; times 2 ** -32 for `random`.
+    spacing = _float(tl.maximum((_bits(stored) & 0x7F800000) - (35 << 23), (127 - 6 - 35) << 23))
+    return (stored + random.to(tl.float32) * spacing).to(tl.float8e4nv), largest
 
 
 @jit
@@ -82,15 +82,15 @@ def _encode_rms(v, floored, random):
     half_span = tl.maximum(span * (0.5 / _OCTAVE), _MIN_HALF_SPAN)
     place = _OCTAVE + _log2(floored * per_top) * _reciprocal(half_span)
     code_bits = tl.abs(place) * _LOG_SPAN + _float((random & 0x3FFF) + _BELOW_FIRST_CODE)
-    codes = tl.where(v > 0, _with_sign(_float(code_bits.to(tl.int32)), place), v)
-    return codes.to(tl.float8e4nv), tl.where(lowest > 0, top, 0.0), half_span
+    stored = tl.where(v > 0, _with_sign(_float(code_bits.to(tl.int32)), place), v)
+    return stored.to(tl.float8e4nv), tl.where(lowest > 0, top, 0.0), half_span
 
 
 @jit
-def _decode_rms(codes, half_span):
+def _decode_rms(stored, half_span):
     """In units of the block's top."""
-    size = tl.abs(codes) * 2.0**-_LOG_MIN
-    depth = _with_sign(_log2(size), codes) * (half_span * (1 / _LOG_SPAN)) - half_span * _OCTAVE
+    size = tl.abs(stored) * 2.0**-_LOG_MIN
+    depth = _with_sign(_log2(size), stored) * (half_span * (1 / _LOG_SPAN)) - half_span * _OCTAVE
     return tl.where(size > 0, _float(depth.to(tl.int32) + _ONE), size)
 
 

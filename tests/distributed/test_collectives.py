@@ -202,7 +202,7 @@ def train_fused_llama():
     for stage in STAGES:
         model, plugin = Llama(tie_word_embeddings=True), FP8Precision()
         fit(model, strategy_for(stage), plugins=[plugin])
-        assert all(block.obstacle() is None for block in model.model.model.layers)
+        assert all(block.obstacles() == (None, None) for block in model.model.model.layers)
         fit(model, strategy_for(stage), steps=1, plugins=[FP8Precision()])  # converts the sharded model again
         results.append((weights(model), model.losses))
     return results
