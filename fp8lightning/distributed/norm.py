@@ -22,10 +22,11 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 @torch.no_grad()
-def global_norm(gradients: Iterable[Tensor]) -> Tensor:
+def global_norm(gradients: Iterable[Tensor], each: dict[int, Tensor] | None = None) -> Tensor:
     """The 2-norm as a plain fp32 scalar, the same on every rank, and non-finite if any gradient is.
 
     With sharded gradients this is a collective. It never waits for the device.
+    `each` receives the norm of each gradient's local part, by that part's `id`.
     """
     gradients = list(gradients)
     by_group: dict[dist.ProcessGroup | None, list[Tensor]] = defaultdict(list)
@@ -37,7 +38,7 @@ def global_norm(gradients: Iterable[Tensor]) -> Tensor:
     device = _compute_device(gradients)
     total = torch.zeros((), dtype=torch.float64, device=device)
     for group, parts in by_group.items():
-        squares = _sum_of_squares(parts, device)
+        squares = _sum_of_squares(parts, device, {} if each is None else each)
         if group is not None:
             dist.all_reduce(squares, group=group)
         total += squares
@@ -64,7 +65,7 @@ def _compute_device(gradients: list[Tensor]) -> torch.device:
     return torch.device("cpu")
 
 
-def _sum_of_squares(parts: list[Tensor], device: torch.device) -> Tensor:
+def _sum_of_squares(parts: list[Tensor], device: torch.device, each: dict[int, Tensor]) -> Tensor:
     norms = []
     # The foreach kernel takes one dtype at a time. Offloaded gradients visit the device one by one.
     by_dtype = defaultdict(list)
@@ -73,8 +74,10 @@ def _sum_of_squares(parts: list[Tensor], device: torch.device) -> Tensor:
             by_dtype[part.dtype].append(part)
         else:
             norms += _norms([part.to(device, non_blocking=True)])
+            each[id(part)] = norms[-1]
     for alike in by_dtype.values():
         norms += _norms(alike)
+        each.update(zip(map(id, alike), norms[-len(alike) :], strict=True))
     return torch.stack(norms).double().square().sum()
 
 
