@@ -24,6 +24,7 @@ PRIVATE_NAMES = {
         "_assert_async",
         "_disable_dynamo",
         "_foreach_add_",
+        "_foreach_copy_",
         "_foreach_div_",
         "_foreach_norm",
         "_ops",

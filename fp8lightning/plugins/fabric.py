@@ -1,11 +1,12 @@
 """Fabric's precision plugin."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, override
 
 import torch
+import torch.distributed as dist
 from lightning.fabric.plugins.precision import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -23,6 +24,11 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
     def _models(self) -> nn.ModuleList:
         return nn.ModuleList()
 
+    @property
+    def _named_models(self) -> nn.Module:
+        """Layers' names start with their model's number only if there are several."""
+        return self._models[0] if len(self._models) == 1 else self._models
+
     @cached_property
     def _unplaced(self) -> list[nn.Module]:
         """Models that were set up before Fabric moved them to their GPU."""
@@ -31,6 +37,7 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._models.append(module)
+        self.guard.across_ranks = dist.is_initialized()
         if torch.cuda.is_available() and device_of(module).type != "cuda":
             # Fabric moves the model after this call, and does not say where to.
             self.conversion.prepare(module)
@@ -45,7 +52,9 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
         while self._unplaced:
             module = self._unplaced.pop()
             self._convert(module, device_of(module))
-        with super().forward_context():
+        trains = torch.is_grad_enabled() or any(model.training for model in self._models)
+        guarded = self.guard.training_forward(self._named_models) if trains else nullcontext()
+        with guarded, super().forward_context():
             yield
 
     @override
@@ -68,7 +77,7 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
             self._before_step(self._models)
             return loss
 
-        return self.guard.step(optimizer, self._models, prepare_gradients, **kwargs)
+        return self.guard.step(optimizer, self._named_models, prepare_gradients, **kwargs)
 
 
 def _restore_state_dtypes(optimizer: Optimizer) -> None:

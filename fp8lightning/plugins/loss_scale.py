@@ -1,6 +1,7 @@
 """Dynamic loss scaling for fp16, kept on the device."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -9,6 +10,7 @@ from fp8lightning.distributed.norm import gradients_of
 from fp8lightning.optim.shards import local
 
 _GROWTH_INTERVAL = 2000
+_SMALLEST_SCALE = 2.0**-14  # gradients that are not finite even so have another cause
 
 
 class LossScale:
@@ -49,10 +51,20 @@ class LossScale:
                 self._upcast.append(param)
         divide(gradients_of(optimizer), self.scale)
 
-    def after_step(self, overflowed: Tensor) -> None:
+    def after_step(self, non_finite: Tensor, losses: list[Tensor], across_ranks: bool) -> Tensor:
+        """Whether the scale is to blame for non-finite gradients. It is not if any rank's loss is too."""
+        device = self.scale.device if non_finite.is_cpu else non_finite.device
+        total = (
+            torch.stack([loss.float() for loss in losses]).sum() if losses else torch.zeros((), device=device)
+        )
+        total = total.to(device)
+        if across_ranks:
+            dist.all_reduce(total)
+        overflowed = non_finite.to(device) & total.isfinite() & (self.scale > _SMALLEST_SCALE)
         self._overflowed = overflowed if self._overflowed is None else self._overflowed | overflowed
         while self._upcast:
             set_grad(self._upcast.pop(), None)
+        return overflowed.to(non_finite.device)
 
 
 @torch.no_grad()

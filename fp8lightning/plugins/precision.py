@@ -1,6 +1,6 @@
 """The Trainer's precision plugin."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, override
 
@@ -35,11 +35,12 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         fuse: use the native back end's fused layers, or compile the torchao back end's blocks.
         recompute_mlp: in fused blocks, multiply out the MLP's first half again rather than keep it.
         head_chunk: how many tokens' logits exist at a time.
-        max_skipped_steps: stop after about this many steps in a row with non-finite gradients.
+        max_skipped_steps: stop once this many steps, among twice as many, have had non-finite gradients.
     """
 
     gradient_sums: GradientSums | None = None  # where matmuls may add gradients; a strategy may set its own
     _automatic = True
+    _trained: Sequence[nn.Module] = ()
     _step_follows_clipping = False
 
     @override
@@ -48,6 +49,8 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         self._automatic = module.automatic_optimization
         strategy = module.trainer.strategy
         self.gradient_sums = GradientSums() if type(strategy) is SingleDeviceStrategy else None
+        self.guard.across_ranks = module.trainer.world_size > 1
+        self._trained = [module]
         self._convert(module, strategy.root_device)
         return module
 
@@ -63,7 +66,7 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
         # Under manual optimization, a step may change weights in ways that we cannot see.
-        with self._step_context(caching=self._automatic):
+        with self.guard.training_forward(*self._trained), self._step_context(caching=self._automatic):
             yield
 
     @override

@@ -1,79 +1,117 @@
-"""Stopping a long run of skipped steps, with the name of the layer at which non-finite values begin."""
+"""Announcing the first step that is lost to non-finite gradients, and stopping a run that loses most."""
+
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+import torch.distributed as dist
+from torch import Tensor
 
-from fp8lightning.optim.shards import local
+from fp8lightning.plugins.finite_probes import Place, Probe, first_non_finite
 
 _STEPS_BETWEEN_READS = 5
+_UNKNOWN = "on another rank, or in the gradient norm"
 
 
-class ConsecutiveSkips:
-    """One optimizer's skipped steps in a row. The host reads the count some steps late, so it never waits."""
+class _Step(NamedTuple):
+    optimizer_key: int
+    number: int
+    places: list[Place]
+    values: Tensor  # on the host: whether the step was lost, and then a value for each place
+    copied: torch.cuda.Event | None
 
-    def __init__(self) -> None:
-        self._length: Tensor | int = 0
-        self._steps = 0
-        self._on_its_way: tuple[Tensor, torch.cuda.Event | None] | None = None
-        self._finder: _NonFiniteFinder | None = None
+    def read(self) -> list[float]:
+        if self.copied is not None:
+            self.copied.synchronize()
+        return self.values.tolist()
 
-    def count(self, bad: Tensor, model: nn.Module, limit: int) -> None:
-        self._length = length = (self._length + 1) * bad
-        self._steps += 1
-        if self._steps % _STEPS_BETWEEN_READS:
+
+class SkippedSteps:
+    """The host reads each step's outcome some steps late, so it never waits.
+
+    It stops once `limit` of an optimizer's last `2 * limit - 1` steps are lost. That depends only on
+    outcomes that all ranks share, read at fixed steps, so they all stop in the same one.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.is_stopping = False  # if so, every layer is probed, and the next lost step is the last
+        self._is_announced = False
+        self._counts: Counter[int] = Counter()  # by optimizer, as is the next
+        self._outcomes: dict[int, deque[bool]] = {}
+        self._unread: deque[_Step] = deque()
+
+    @property
+    def needs_probes(self) -> bool:
+        return self.is_stopping or not self._is_announced
+
+    def record(self, optimizer_key: int, lost: Tensor, probes: list[Probe]) -> None:
+        self._counts[optimizer_key] += 1
+        probes = [(place, value) for place, value in probes if value.device == lost.device]
+        values = _stacked([lost, *(value for _, value in probes)]).to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(lost.device).record_event() if lost.is_cuda else None
+        step = _Step(optimizer_key, self._counts[optimizer_key], [p for p, _ in probes], values, copied)
+        self._unread.append(step)
+        if self.is_stopping:
+            self._read(len(self._unread))
+            self._stop_if_lost(step)
+        elif len(self._unread) == 2 * _STEPS_BETWEEN_READS:
+            self._read(_STEPS_BETWEEN_READS)
+
+    def announce_now(self) -> None:
+        """It waits for the device. It decides nothing, so one rank may call it alone."""
+        for step in self._unread:
+            self._announce_if_first(step, step.read())
+
+    def _read(self, count: int) -> None:
+        for _ in range(count):
+            step = self._unread.popleft()
+            values = step.read()
+            self._announce_if_first(step, values)
+            outcomes = self._outcomes.setdefault(step.optimizer_key, deque(maxlen=2 * self.limit - 1))
+            outcomes.append(bool(values[0]))
+        self.is_stopping = any(sum(outcomes) >= self.limit for outcomes in self._outcomes.values())
+
+    def _announce_if_first(self, step: _Step, values: list[float]) -> None:
+        if self._is_announced or not values[0]:
             return
-        if self._on_its_way is not None:
-            earlier, copied = self._on_its_way
-            if copied is not None:
-                copied.synchronize()
-            if int(earlier) >= limit:
-                self._finder = _NonFiniteFinder(model)
-        on_host = length.to("cpu", non_blocking=True)
-        self._on_its_way = on_host, torch.cuda.current_stream().record_event() if length.is_cuda else None
+        self._is_announced = True
+        place, where = first_non_finite(step.places, values[1:]) or (None, _UNKNOWN)
+        # All ranks share the gradients, but only some may have had the batch that caused them.
+        if not dist.is_initialized() or dist.get_rank() == 0 or (place and place.kind != "gradient"):
+            print(
+                f"fp8lightning: skipped step {step.number} of this run, as its gradients were not finite. "
+                f"{_sentence(where)} Further skips are counted in `skipped_steps`, and training stops if "
+                "most steps are lost.",
+                flush=True,
+            )
 
-    def judge(self, bad: Tensor, limit: int) -> None:
-        """Stop if the step that was watched for its first bad layer is bad too."""
-        if self._finder is not None:
-            place = self.close()
-            if bad and int(self._length) >= limit:
-                raise FloatingPointError(
-                    f"The gradients of {int(self._length) + 1} steps in a row were not finite. The first "
-                    f"non-finite value is in {place}. No such step has changed the weights. Check the "
-                    "data and the learning rate; if the layer's values are merely large, `exclude` it."
-                )
-
-    def close(self) -> str:
-        finder, self._finder = self._finder, None
-        return "" if finder is None else finder.close()
+    def _stop_if_lost(self, step: _Step) -> None:
+        lost, *values = step.read()
+        outcomes = self._outcomes[step.optimizer_key]
+        if lost and sum(outcomes) >= self.limit:
+            _, where = first_non_finite(step.places, values) or (None, _UNKNOWN)
+            raise FloatingPointError(
+                f"The gradients of {sum(outcomes)} of the last {len(outcomes)} steps were not finite. "
+                f"{_sentence(where)} No such step has changed the weights. Check the data and the learning "
+                "rate; if a layer's values are merely large, `exclude` it."
+            )
 
 
-class _NonFiniteFinder:
-    """Watches every layer's output until it is closed. That waits for the device, so only while stopping."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._found = model, ""
-        self._names = {m: name for name, m in model.named_modules() if not any(True for _ in m.children())}
-        self._hooks = [module.register_forward_hook(self._look) for module in self._names]
-
-    @torch.compiler.disable
-    def _look(self, module: nn.Module, inputs: object, output: object) -> None:
-        if not self._found and not _is_finite(output):
-            side = "output" if _is_finite(inputs) else "input"
-            self._found = f"the {side} of {self._names[module]!r}"
-
-    def close(self) -> str:
-        """Where the first non-finite value was. Call it while the gradients exist."""
-        for hook in self._hooks:
-            hook.remove()
-        if self._found:
-            return self._found
-        for name, param in reversed(list(self._model.named_parameters())):
-            if not _is_finite(param.grad):
-                return f"the gradient of {name!r}; all layers' outputs were finite, so look at the loss too"
-        return "a gradient that another rank holds, or the gradient norm"
+def _sentence(where: str) -> str:
+    subject = f"On rank {dist.get_rank()}, non-finite" if dist.is_initialized() else "Non-finite"
+    return f"{subject} values begin {where}."
 
 
-def _is_finite(values: object) -> bool:
-    tensors = (local(leaf) for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
-    return all(t.isfinite().all() for t in tensors if t.is_floating_point() and not t.is_sparse)
+def _stacked(scalars: list[Tensor]) -> Tensor:
+    """As fp32. A dtype at a time, because a GPU stacks mixed dtypes with a launch for each tensor."""
+    by_dtype = defaultdict(list)
+    for index, scalar in enumerate(scalars):
+        by_dtype[scalar.dtype].append(index)
+    widened: dict[int, Tensor] = {}
+    for dtype, indices in by_dtype.items():
+        alike = [scalars[index] for index in indices]
+        widened.update(
+            zip(indices, alike if dtype == torch.float32 else torch.stack(alike).float(), strict=True)
+        )
+    return torch.stack([widened[index] for index in range(len(scalars))])

@@ -1,6 +1,7 @@
 """The optimizer step of both plugins: FP8 state, loss scaling, clipping, and skipping a non-finite step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from fp8lightning.formats import check_version
 from fp8lightning.optim.adam import FP8Adam
 from fp8lightning.optim.conversion import make_fp8, why_not_fp8
 from fp8lightning.optim.master import keep_fp32_copies
+from fp8lightning.optim.shards import local
+from fp8lightning.plugins.buffer_snapshots import BufferSnapshots
+from fp8lightning.plugins.finite_probes import ForwardProbes, Place, Probe
 from fp8lightning.plugins.loss_scale import LossScale, divide, key_of
-from fp8lightning.plugins.skipped_steps import ConsecutiveSkips
+from fp8lightning.plugins.skipped_steps import SkippedSteps
 
 STATE_VERSION = 1
 
@@ -24,7 +28,11 @@ class _Skip(Exception):
 
 
 class StepGuard:
-    """With FP8Adam nothing here waits for the device. Any other optimizer costs one wait a step."""
+    """With FP8Adam nothing here waits for the device. Any other optimizer costs one wait a step.
+
+    `veto` is called once in each step, when the gradients are ready. Where it returns a true scalar, which
+    must be the same on all ranks, the step is skipped and counted, but is not taken for a non-finite one.
+    """
 
     def __init__(self, fp8_optimizer: bool, max_skipped_steps: int) -> None:
         if not isinstance(max_skipped_steps, int) or max_skipped_steps < 1:
@@ -32,14 +40,22 @@ class StepGuard:
         self.fp8_optimizer, self.max_skipped_steps = fp8_optimizer, max_skipped_steps
         self.loss_scale = LossScale()
         self.scales_loss = False
+        self.across_ranks = False  # whether all ranks of the default process group step together
+        self.veto: Callable[[], Tensor | None] | None = None
         self.grad_norm: Tensor | None = None  # of the last step, before clipping
         self._skipped = torch.zeros((), dtype=torch.int64)
-        self._runs: dict[int, ConsecutiveSkips] = {}  # one for each optimizer
+        self._history = SkippedSteps(max_skipped_steps)
+        self._buffers = BufferSnapshots()
+        self._probes = ForwardProbes()
+        self._losses: list[Tensor] = []  # under fp16, those that the gradients come from
+        self._losses_are_used = False
+        self._gradient_norms: dict[int, Tensor] = {}  # by the `id` of each local gradient
         self._clipped_norms: dict[int, Tensor] = {}
         self._divisor: Tensor | None = None
 
     @property
     def skipped_steps(self) -> int:
+        self._history.announce_now()
         return int(self._skipped)
 
     def has_adopted(self, optimizer: Optimizer) -> bool:
@@ -58,8 +74,25 @@ class StepGuard:
             reason = why_not_fp8(optimizer) if self.fp8_optimizer else "fp8_optimizer is off"
             announce(f"fp8lightning: {name} keeps its own state: {reason}")
 
+    @contextmanager
+    def training_forward(self, *models: nn.Module) -> Iterator[None]:
+        """For each forward pass that a step may follow."""
+        self._buffers.before_forward(models)
+        history = self._history
+        with self._probes.watching(models, history.is_stopping) if history.needs_probes else nullcontext():
+            yield
+
     def scaled(self, loss: Tensor) -> Tensor:
-        return self.loss_scale.scaled(loss) if self.scales_loss else loss
+        """For each loss, before its backward pass."""
+        value = local(loss.detach())
+        value = value.sum() if value.ndim else value
+        if self._history.needs_probes:
+            self._probes.add_loss(value)
+        if not self.scales_loss:
+            return loss
+        self._losses = [value] if self._losses_are_used else [*self._losses, value]
+        self._losses_are_used = False
+        return self.loss_scale.scaled(loss)
 
     def unscale(self, optimizer: Optimizer) -> None:
         if self.scales_loss:
@@ -68,7 +101,7 @@ class StepGuard:
     def measure_before_clipping(self, optimizer: Optimizer) -> Tensor:
         """Clipping can hide an infinity, so the step remembers this norm."""
         self.unscale(optimizer)
-        norm = self._clipped_norms[key_of(optimizer)] = global_norm(gradients_of(optimizer))
+        norm = self._clipped_norms[key_of(optimizer)] = self._measure(optimizer)
         return norm
 
     def clip_by_norm(self, optimizer: Optimizer, max_norm: float, step_is_next: bool) -> None:
@@ -83,18 +116,21 @@ class StepGuard:
         self, optimizer: Optimizer, model: nn.Module, closure: Callable[[], Any] | None, **kwargs: Any
     ) -> Any:
         """Run the closure, which leaves the gradients ready, and step unless they are non-finite."""
-        run = self._runs.setdefault(key_of(optimizer), ConsecutiveSkips())
-        result, bad = None, None
+        result, bad, vetoed, skip = None, None, None, None
+        probes: list[Probe] = []
 
         def checked_closure() -> Any:
-            nonlocal result, bad
+            nonlocal result, bad, vetoed, skip, probes
             result = None if closure is None else closure()
             self.unscale(optimizer)
+            if bad is None and self.veto is not None:  # L-BFGS calls its closure several times
+                vetoed = self.veto()
             bad = self._inspect(optimizer)
-            run.judge(bad, self.max_skipped_steps)
+            skip = bad if vetoed is None else bad.to(vetoed.device) | vetoed
+            probes = self._probes.take() + self._gradient_probes(optimizer, model)
             if isinstance(optimizer, FP8Adam):
-                optimizer.found_inf, optimizer.grad_scale = bad, self._divisor  # type: ignore[attr-defined]
-            elif bad:
+                optimizer.found_inf, optimizer.grad_scale = skip, self._divisor  # type: ignore[attr-defined]
+            elif skip:
                 raise _Skip
             return result
 
@@ -106,18 +142,37 @@ class StepGuard:
             self._divisor = None
             if isinstance(optimizer, FP8Adam):
                 optimizer.found_inf = optimizer.grad_scale = None  # type: ignore[attr-defined]
-        if bad is not None:
-            self._skipped = self._skipped.to(bad.device) + bad
+        if bad is not None and skip is not None:
+            self._skipped = self._skipped.to(skip.device) + skip
+            self._buffers.after_step(key_of(optimizer), skip)
+            lost = bad if vetoed is None else skip & ~vetoed
             if self.scales_loss:
-                self.loss_scale.after_step(bad)
-            run.count(bad, model, self.max_skipped_steps)
+                lost = lost & ~self.loss_scale.after_step(lost, self._losses, self.across_ranks)
+                self._losses_are_used = True
+            self._history.record(key_of(optimizer), lost, probes)
         return result
+
+    def _measure(self, optimizer: Optimizer) -> Tensor:
+        """Of several measurements in a step the first is kept for the probes, as clipping hides the cause."""
+        is_first = self._history.needs_probes and not self._gradient_norms
+        return global_norm(gradients_of(optimizer), self._gradient_norms if is_first else None)
+
+    def _gradient_probes(self, optimizer: Optimizer, model: nn.Module) -> list[Probe]:
+        """From the last parameter to the first, which is about the order of the backward pass."""
+        norms, self._gradient_norms = self._gradient_norms, {}
+        offloaded = getattr(optimizer, "gradients", None) or {}
+        probes = []
+        for name, param in model.named_parameters() if norms else ():
+            gradient = offloaded.get(param, param.grad)
+            if gradient is not None and (norm := norms.get(id(local(gradient)))) is not None:
+                probes.append((Place("gradient", name), norm))
+        return probes[::-1]
 
     def _inspect(self, optimizer: Optimizer) -> Tensor:
         """Whether the gradients are non-finite, or were before they were clipped."""
         before = self._clipped_norms.pop(key_of(optimizer), None)
         untouched_since = before is not None and self._divisor is not None
-        now = before if untouched_since else global_norm(gradients_of(optimizer))
+        now = before if untouched_since else self._measure(optimizer)
         assert now is not None
         self.grad_norm = now if before is None else before
         return ~(self.grad_norm + now).isfinite()
@@ -138,6 +193,6 @@ class StepGuard:
         self.loss_scale.good_steps.fill_(state["steps_at_loss_scale"])
 
     def forget_optimizers(self) -> None:
-        for run in self._runs.values():
-            run.close()
-        self._runs.clear()
+        self._history.announce_now()
+        self._history = SkippedSteps(self.max_skipped_steps)
+        self._buffers, self._probes = BufferSnapshots(), ForwardProbes()

@@ -289,12 +289,6 @@ class TestSkipping:
         with pytest.raises(FloatingPointError, match=r"gradient of 'model.2.bias'"):
             trainer(FP8Precision(max_skipped_steps=5)).fit(task, loader(regression_batches(20)))
 
-    def test_many_short_runs_do_not_stop_training(self):
-        batches = [(x * (torch.nan if i % 5 else 1), y) for i, (x, y) in enumerate(regression_batches(30))]
-        plugin = FP8Precision(max_skipped_steps=5)
-        update(Task(mlp()), batches, plugin)
-        assert plugin.skipped_steps == 24
-
     def test_a_step_without_a_loss_is_no_skip(self):
         class Idle(Task):
             def training_step(self, batch, index):
