@@ -162,7 +162,7 @@ class FP8Adam(torch.optim.Adam):
 
     def _settings(self, group: dict[str, Any], device: torch.device) -> AdamSettings:
         def scalar(value: Tensor | float | None, default: float = 0.0) -> Tensor:
-            if isinstance(value, Tensor) and not value.is_cpu:
+            if isinstance(value, Tensor) and (not value.is_cpu or device.type == "cpu"):
                 return shards.local(value).detach().to(device, torch.float32, copy=True).reshape(())
             # A fill, unlike a copy from the host, does not wait for the device.
             return torch.full(
