@@ -4,6 +4,7 @@
 __lazy_modules__ = [
     "fp8lightning.backends.conversion",
     "fp8lightning.backends.pickling",
+    "fp8lightning.distributed.plain_checkpoint",
     "fp8lightning.optim.adam",
     "fp8lightning.plugins.check",
     "fp8lightning.plugins.ddp",
@@ -15,6 +16,7 @@ __lazy_modules__ = [
 
 from fp8lightning.backends.conversion import convert, revert
 from fp8lightning.backends.pickling import restore_module
+from fp8lightning.distributed.plain_checkpoint import leave_fp8
 from fp8lightning.optim.adam import FP8Adam, FP8AdamW
 from fp8lightning.plugins.check import check_layers
 from fp8lightning.plugins.ddp import FP8DDPStrategy
@@ -33,6 +35,7 @@ __all__ = [
     "FP8Precision",
     "check_layers",
     "convert",
+    "leave_fp8",
     "restore_module",
     "revert",
 ]

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fp8lightning.optim import shards
 from fp8lightning.optim.adam import FP8Adam
+from fp8lightning.optim.decoding import decode_state, is_fp8_state, joined_weight, trained_dtype
 
 MASTER_WEIGHT_KEY = "fp32_copy"
 _16_BIT = (torch.bfloat16, torch.float16)
@@ -21,6 +22,7 @@ def keep_fp32_copies(optimizer: Optimizer) -> None:
     """Make `optimizer` keep fp32 master weights for 16-bit weights, and take gradients of any dtype.
 
     Call it before `load_state_dict`. It changes nothing for a weight that needs neither, nor for FP8Adam.
+    The optimizer then also loads what FP8Adam saved. Load the weights first, to keep their low bits.
     """
     if isinstance(optimizer, FP8Adam) or hasattr(optimizer.step, "keeps_master_weights"):
         return
@@ -33,13 +35,33 @@ def keep_fp32_copies(optimizer: Optimizer) -> None:
             return plain_step(stand_ins.around(closure), **kwargs) if closure else plain_step(**kwargs)
 
     def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        is_fp8 = is_fp8_state(state_dict)
         # torch casts the state to the dtype of the parameters that it finds in the groups.
         with _StandIns(self).in_place_for_loading():
-            plain_load(state_dict)
+            plain_load(decode_state(state_dict) if is_fp8 else state_dict)
+        if is_fp8:
+            _keep_low_bits(self, state_dict)
 
     step.keeps_master_weights = True  # type: ignore[attr-defined]
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
     optimizer.load_state_dict = MethodType(load_state_dict, optimizer)  # type: ignore[method-assign]
+
+
+@torch.no_grad()
+def _keep_low_bits(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """FP8Adam's 8 further bits of a 16-bit weight go to its master weight, or to itself if it is now fp32."""
+    low_bits = {
+        weight: bits
+        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True)
+        for weight, key in zip(group["params"], saved_group["params"], strict=True)
+        if (bits := saved["state"].get(key, {}).get("low_bits")) is not None
+    }
+    dtype = trained_dtype([weight for weight in low_bits if weight.dtype == torch.float32])
+    for weight, bits in low_bits.items():
+        if weight.dtype in _16_BIT:
+            optimizer.state[weight][MASTER_WEIGHT_KEY] = joined_weight(weight, bits, weight.dtype)
+        elif weight.dtype == torch.float32 and dtype is not None:
+            weight.copy_(joined_weight(weight, bits, dtype))
 
 
 def drop_master_weights(optimizer: Optimizer) -> None:

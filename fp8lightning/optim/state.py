@@ -13,7 +13,7 @@ from fp8lightning.optim import shards
 
 STATE_VERSION = 1
 MIN_FP8_SIZE, MIN_FP8_WIDTH = 4096, 64
-_CONVERTED_AT_ONCE = 2**22
+CONVERTED_AT_ONCE = 2**22
 
 
 def unsupported(param: Tensor) -> str | None:
@@ -103,7 +103,7 @@ def _convert_torch_state(param: Tensor, saved: Mapping[str, Any], state: dict[st
 
     m, v = source("exp_avg"), source("exp_avg_sq")
     peak = source("max_exp_avg_sq") if "max_exp_avg_sq" in saved else v
-    for rows, start in row_pieces(v, _CONVERTED_AT_ONCE):
+    for rows, start in row_pieces(v, CONVERTED_AT_ONCE):
         piece = {key: torch.atleast_1d(value)[rows] for key, value in state.items()}
         rms = v[rows].float().sqrt()
         momentum = torch.where(rms == 0, 0.0, m[rows].float() / rms)
