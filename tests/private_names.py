@@ -14,6 +14,7 @@ PRIVATE_NAMES = {
         "_start_method",
         "_timeout",
     ],
+    "lightning.LightningModule()": ["_trainer"],
     "lightning.Trainer()": ["_accelerator_connector", "_signal_connector"],
     "lightning.TrainingEpochLoop()": ["_batches_that_stepped", "_broadcast_sigterm_tensor"],
     "lightning.pytorch.overrides.distributed": ["_sync_module_states"],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from packaging.requirements import Requirement
 from torch.distributed.device_mesh import init_device_mesh
@@ -41,6 +41,7 @@ def instances():
     trainer = Trainer(accelerator="cpu", logger=False)
     return {
         "lightning.DDPStrategy()": DDPStrategy(),
+        "lightning.LightningModule()": LightningModule(),
         "lightning.Trainer()": trainer,
         "lightning.TrainingEpochLoop()": trainer.fit_loop.epoch_loop,
         "torch.DTensor()": sharded.weight,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fp8lightning.distributed.norm import gradients_of
+from fp8lightning.distributed.plain_checkpoint import NAMES_KEY, parameter_names
 from fp8lightning.layers.gradient_sums import GradientSums
 from fp8lightning.layers.unread_logits import compute_unread_logits
 from fp8lightning.optim.shards import local
@@ -40,12 +41,16 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
 
     gradient_sums: GradientSums | None = None  # where matmuls may add gradients; a strategy may set its own
     _automatic = True
-    _trained: Sequence[nn.Module] = ()
+    _trained: Sequence[LightningModule] = ()
     _step_follows_clipping = False
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
-        assert isinstance(module, LightningModule)
+        if not isinstance(module, LightningModule) or module._trainer is None:
+            raise TypeError(
+                "FP8Precision is for a Trainer. In Fabric, use `Fabric(plugins=[FP8FabricPrecision()])`, "
+                "which takes the same arguments."
+            )
         self._automatic = module.automatic_optimization
         strategy = module.trainer.strategy
         self.gradient_sums = GradientSums() if type(strategy) is SingleDeviceStrategy else None
@@ -61,6 +66,11 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         for optimizer in optimizers:
             self.guard.adopt(optimizer)
         return model, optimizers, lr_schedulers
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for module in self._trained:
+            checkpoint[NAMES_KEY] = parameter_names(module, module.trainer.optimizers)
 
     @override
     @contextmanager

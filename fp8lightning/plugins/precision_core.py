@@ -53,8 +53,11 @@ class PrecisionCore:
         return self.guard.grad_norm
 
     def __str__(self) -> str:
-        # Lightning's own FSDP strategy ends its refusal of other precision plugins with this text.
-        return f"{type(self).__name__} (to shard with it, use strategy='fp8_fsdp' in place of 'fsdp')"
+        # Lightning's refusals of a plugin, by its own FSDP strategies and by the Trainer, quote this text.
+        return (
+            f"{type(self).__name__} (a Trainer takes FP8Precision, and shards with strategy='fp8_fsdp'; "
+            "Fabric takes FP8FabricPrecision, and shards with ModelParallelStrategy and `fully_shard`)"
+        )
 
     def _convert(self, module: nn.Module, device: torch.device) -> None:
         self.conversion.apply(module, device)
