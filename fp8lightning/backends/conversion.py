@@ -12,6 +12,7 @@ from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat,
 from fp8lightning.backends.registry import make_backend
 from fp8lightning.backends.report import Report, announce
 from fp8lightning.backends.selection import Selection, select
+from fp8lightning.backends.tensor_parallel import refuse_tensor_parallel
 from fp8lightning.layers.converted import Converted, is_active, take_out
 from fp8lightning.layers.gradient_sums import GradientSums
 from fp8lightning.layers.linear import FP8Linear
@@ -68,6 +69,7 @@ class Conversion:
 
     def prepare(self, model: nn.Module) -> Selection:
         """The part of `apply` that needs no device: choose the layers, and cast the weights."""
+        refuse_tensor_parallel(model)
         selection = select(model, self.options.exclude, self.options.keep_ends)
         if self.options.weight_dtype is not None:
             _cast_weights(model, self.options.weight_dtype)
