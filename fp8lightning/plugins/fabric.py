@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fp8lightning.backends.conversion import device_of
+from fp8lightning.backends.tensor_parallel import refuse_tensor_parallel
 from fp8lightning.optim.adam import VERSION_KEY, FP8Adam
+from fp8lightning.optim.decoding import is_fp8_state
 from fp8lightning.optim.state import state_layout
 from fp8lightning.plugins.precision_core import PrecisionCore
 
@@ -34,9 +36,15 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
         """Models that were set up before Fabric moved them to their GPU."""
         return []
 
+    @cached_property
+    def _unchecked(self) -> list[nn.Module]:
+        """Models that have not run. Fabric parallelizes a model after it has shown it to the plugin."""
+        return []
+
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._models.append(module)
+        self._unchecked.append(module)
         self.guard.across_ranks = dist.is_initialized()
         if torch.cuda.is_available() and device_of(module).type != "cuda":
             # Fabric moves the model after this call, and does not say where to.
@@ -49,6 +57,9 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
     @override
     @contextmanager
     def forward_context(self) -> Iterator[None]:
+        while self._unchecked:
+            refuse_tensor_parallel(self._unchecked[-1])
+            self._unchecked.pop()
         while self._unplaced:
             module = self._unplaced.pop()
             self._convert(module, device_of(module))
@@ -71,6 +82,8 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
         if not self.guard.has_adopted(optimizer):  # Fabric shows a plugin no optimizer before its first step
             _restore_state_dtypes(optimizer)
             self.guard.adopt(optimizer)
+            if not isinstance(optimizer, FP8Adam) and is_fp8_state(loaded := optimizer.state_dict()):
+                optimizer.load_state_dict(loaded)  # once adopted, it decodes what it loads
 
         def prepare_gradients() -> Any:
             loss = None if closure is None else closure()
@@ -90,7 +103,8 @@ def _restore_state_dtypes(optimizer: Optimizer) -> None:
                 if param.dtype != torch.float32:
                     raise ValueError(
                         f"torch's {type(optimizer).__name__} has rounded the FP8 state that it loaded to "
-                        f"{param.dtype}. Build fp8lightning's FP8AdamW or FP8Adam, and load it again."
+                        f"{param.dtype}. Build fp8lightning's FP8AdamW or FP8Adam, and load it again. To "
+                        "leave FP8, load what `fp8lightning.leave_fp8(checkpoint, output)` writes."
                     )
                 for key, (_, dtype) in state_layout(param, group["amsgrad"]).items():
                     state[key] = state[key].to(dtype)

@@ -38,7 +38,7 @@ class FP8Monitor(Callback):
         every_n_steps: Optimizer steps between reports. The default is the Trainer's `log_every_n_steps`.
         layers_every_n_steps: Optimizer steps between layer statistics, which are also taken at step 100.
             0 turns them off.
-        count_tokens: The tokens in one rank's batch.
+        count_tokens: The tokens in one rank's batch, as an int or a scalar tensor.
         flops_per_token: Forward and backward, as a number or a function of the batch. The default is
             estimated from the model's weights and attention.
         peak_flops: One device's FLOP/s, for the utilization. The default is a known GPU's for bf16.
@@ -53,7 +53,8 @@ class FP8Monitor(Callback):
         self,
         every_n_steps: int | None = None,
         layers_every_n_steps: int = 1000,
-        count_tokens: Callable[[Any], int | Tensor] = throughput.count_tokens,
+        # Not `int | Tensor`: LightningCLI takes a callable that returns a class for a factory of it.
+        count_tokens: Callable[[Any], Any] = throughput.count_tokens,
         flops_per_token: float | Callable[[Any], float] | None = None,
         peak_flops: float | None = None,
     ) -> None:

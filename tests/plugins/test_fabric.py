@@ -4,6 +4,8 @@ from unittest import mock
 import pytest
 import torch
 from lightning.fabric import Fabric
+from lightning.fabric.strategies import FSDPStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fp8lightning import FP8AdamW, FP8FabricPrecision, FP8Precision
 from fp8lightning.layers.linear import FP8Linear
@@ -69,3 +71,22 @@ def test_beside_a_gpu_conversion_waits_until_the_models_device_is_known():
     assert plugin.report is None
     with plugin.forward_context():
         assert isinstance(plain[2], FP8Linear)
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: Task(mlp())])
+def test_the_trainers_plugin_leads_to_fabrics(make):
+    with pytest.raises(TypeError, match=r"use `Fabric\(plugins=\[FP8FabricPrecision\(\)\]\)`"):
+        Fabric(accelerator="cpu", plugins=[FP8Precision()]).setup(make())
+
+
+def test_fabrics_plugin_leads_to_the_trainers():
+    with pytest.raises(MisconfigurationException, match="a Trainer takes FP8Precision"):
+        trainer(FP8FabricPrecision())
+
+
+@pytest.mark.parametrize("kind", [FP8Precision, FP8FabricPrecision])
+def test_fabrics_fsdp_leads_to_what_shards_in_fabric(kind):
+    with pytest.raises(
+        TypeError, match="Fabric takes FP8FabricPrecision, and shards with ModelParallelStrategy"
+    ):
+        FSDPStrategy().precision = kind()  # as Fabric does on a GPU; it refuses a CPU before that
