@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - model: tiny
-  - data: text
+  - data: auto
   - precision: fp8
   - strategy: single
   - optimizer: adamw

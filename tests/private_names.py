@@ -85,4 +85,5 @@ PRIVATE_NAMES = {
     "transformers.PreTrainedConfig()": ["_attn_implementation"],
     "transformers.PreTrainedModel": ["_init_weights"],
     "transformers.masking_utils": ["find_packed_sequence_indices"],  # replaced during a forward pass
+    "transformers.utils.chat_template_utils": ["_compile_jinja_template"],
 }

@@ -1,5 +1,4 @@
-# A column of [{"role": ..., "content": ...}, ...]. The loss is on the assistant's messages.
-defaults: [text, _self_]
+# Examples in any layout, and a column of messages if there is a choice. The loss is on the replies.
+defaults: [auto, _self_]
 
 format: chat
-column: messages

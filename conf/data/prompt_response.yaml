@@ -1,6 +1,4 @@
-# Two columns of text. The loss is on the response.
-defaults: [text, _self_]
+# Examples in any layout, and prompts with responses if there is a choice. The loss is on the responses.
+defaults: [auto, _self_]
 
 format: prompt_response
-prompt_column: prompt
-column: response

@@ -26,8 +26,8 @@ from fp8lightning.app.launch import launch
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.settings import read_settings
 
-# Modules of this package with a `main(arguments)`.
-COMMANDS = ("check", "compare", "export", "plan")
+# For each command, a module of this package with a `main(arguments)`.
+COMMANDS = {"check": "check", "compare": "compare", "data": "preview", "export": "export", "plan": "plan"}
 
 _USAGE = """\
 Train a causal language model in FP8. `python -m fp8lightning` and `fp8lightning` are the same program.
@@ -39,6 +39,7 @@ Train a causal language model in FP8. `python -m fp8lightning` and `fp8lightning
   train.py --recipes FOLDER recipe=mine                       use a recipe of your own
   train.py --cfg job recipe=lora                              list every setting, to change as key=value
   train.py plan recipe=llama_1b trainer.devices=8             see whether it fits, and how fast, with no GPU
+  train.py data recipe=finetune data.path=chats.jsonl         see what would be learned, without training
   train.py check model=NAME data.path=corpus/                 rank the layers by their FP8 error
   train.py compare FOLDER...                                  compare finished runs
   train.py export RUN FOLDER                                  export a run's latest checkpoint
@@ -49,7 +50,7 @@ Train a causal language model in FP8. `python -m fp8lightning` and `fp8lightning
 def main() -> None:
     with exit_on_user_error():
         if sys.argv[1:] and sys.argv[1] in COMMANDS:
-            import_module(f"fp8lightning.app.{sys.argv[1]}").main(sys.argv[2:])
+            import_module(f"fp8lightning.app.{COMMANDS[sys.argv[1]]}").main(sys.argv[2:])
             return
         sys.argv[1:] = _hydra_arguments(sys.argv[1:])
     hydra.main(config_path=str(CONF), config_name="train", version_base="1.3")(_job)()
@@ -89,9 +90,14 @@ def _job(config: DictConfig) -> None:
         settings.groups = {
             key: option for key, option in hydra_config.runtime.choices.items() if "/" not in key
         }
-        if not settings.data.name:
-            find_files(settings.data)
-        RunFolder(settings.output_dir).refuse_changes(settings)
+        folder = RunFolder(settings.output_dir)
+        for name, source in settings.data.each_source().items():
+            key = f"data.sources.{name}" if name else "data"
+            if not source.name and not folder.released_data():  # such a run may need only its token cache
+                find_files(source.path, f"{key}.path")
+            if source.validation_path:
+                find_files(source.validation_path, f"{key}.validation_path")
+        folder.refuse_changes(settings)
         launch(settings)
     except (UserError, OSError) as error:
         if hydra_config.mode == RunMode.MULTIRUN:  # Hydra reports only the first failure, after the last job

@@ -21,7 +21,9 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 CONF = _ROOT / "conf"
 RECIPES = _ROOT / "recipes"
-_PATH_KEYS = ("output_dir", "model", "model.name", "data.path", "data.tokenizer", "data.cache_dir")
+_PATH_KEYS = re.compile(
+    r"output_dir|model(\.name)?|data\.(tokenizer|chat_template|cache_dir)|\+*data\.(sources\.[^.]+\.)?(validation_)?path"
+)
 
 
 def find_recipes(folders: Sequence[Path] = ()) -> dict[str, Path]:
@@ -52,7 +54,7 @@ def find_options(config_dir: Path | None = None) -> dict[str, list[str]]:
 def quote_path(argument: str) -> str:
     """Quote a path that Hydra's grammar would refuse, such as one with an accent or a parenthesis."""
     key, _, path = argument.partition("=")
-    if key not in _PATH_KEYS:
+    if not _PATH_KEYS.fullmatch(key):
         return argument
     try:
         OverridesParser.create().parse_overrides([argument])

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fp8lightning.app.checkpoints import Checkpoints
 from fp8lightning.app.data.prepare import prepare_data
+from fp8lightning.app.data.report import describe
 from fp8lightning.app.errors import OUT_OF_MEMORY_ADVICE, UserError, as_user_error
 from fp8lightning.app.export import export
 from fp8lightning.app.libraries import quiet_libraries
@@ -40,11 +41,11 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
         if trainer.is_global_zero:
             stack.enter_context(folder.claimed())
         stack.enter_context(_explained(trainer))
-        data = prepare_data(settings, tokenizer, config)
+        data = prepare_data(settings, tokenizer, config, folder.released_data())
         digests = data.digests | {"the files of model.name": folder_digest(settings.model.name)}
         folder.refuse_changes(settings, digests)
         steps = trainer.fit_loop.epoch_loop.max_steps = total_steps(settings, len(data.training))
-        if not data.validation:
+        if not data.validated:
             trainer.limit_val_batches = 0
         if folder.read(folder.summary_file).get("steps", 0) >= steps:
             _say(
@@ -53,18 +54,21 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
             )
             return
         if trainer.is_global_zero:
-            trainer.logger = build_logger(settings, folder.begin(settings, digests))
+            trainer.logger = build_logger(settings, folder.begin(settings, digests, data.generation))
             stack.enter_context(logging_to(trainer.logger, settings))
 
         monitor = FP8Monitor(count_tokens=itemgetter("tokens"))
         results = Results(
-            monitor, settings.trainer["log_every_n_steps"], settings.trainer["enable_progress_bar"]
+            monitor,
+            data.validation_weights,
+            settings.trainer["log_every_n_steps"],
+            settings.trainer["enable_progress_bar"],
         )
         trainer.callbacks[:0] = [monitor, results, Checkpoints(folder, settings), *callbacks]  # type: ignore[attr-defined]
         latest = max(folder.saved_checkpoints(), default=None)
         _say(
             trainer,
-            data.notice,
+            describe(data, settings, steps) if trainer.is_global_zero else None,
             f"{'Resuming ' + str(latest) if latest else 'Writing to ' + str(folder.path)}",
         )
         module = LanguageModel(settings, config, data, weight_dtype(settings))
@@ -72,7 +76,7 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
 
         if trainer.is_global_zero:
             if settings.export and trainer.global_step:
-                export(settings, folder.saved_checkpoints()[-1], folder.model, folder.adapter)
+                export(settings, folder, folder.model, folder.adapter)
             write_json(folder.losses_file, results.curves)
             # Last of all: a summary says that everything else is there.
             write_json(folder.summary_file, {"format": FORMAT} | results.summary(trainer))

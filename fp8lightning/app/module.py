@@ -83,20 +83,23 @@ class LanguageModel(LightningModule):
         )
 
     @override
-    def val_dataloader(self) -> Batches:
+    def val_dataloader(self) -> list[Batches]:
+        """One for each source."""
         data, ranks = self.settings.data, self.trainer.world_size
         size = ranks * -(-data.batch_size // (ranks * self.trainer.accumulate_grad_batches))
-        steps = range(-(-len(self.data.validation) // size))
-        return Batches(
-            self.data.validation,
-            steps,
-            size,
-            data.seq_len,
-            self.global_rank,
-            ranks,
-            epochs=1,
-            device=self.device,
-        )
+        return [
+            Batches(
+                part.validation,
+                range(-(-len(part.validation) // size)),
+                size,
+                data.seq_len,
+                self.global_rank,
+                ranks,
+                epochs=1,
+                device=self.device,
+            )
+            for part in self.data.validated
+        ]
 
     @override
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
@@ -122,7 +125,7 @@ class LanguageModel(LightningModule):
         return {"loss": loss, "share": share.detach()}
 
     @override
-    def validation_step(self, batch: Batch) -> Tensor:
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return mean_loss(self.model, batch)
 
     @override

@@ -16,7 +16,12 @@ from fp8lightning.app.planning.report import as_text, plan_of
 
 H100_GIB = 79.2  # what CUDA reports for the 80 GB card
 LINK_GBPS = 400.0
-_NO_DATA = ("data.path=unread", "data.name=null")  # a fine-tuning recipe must name some
+_NO_DATA = (
+    "data.path=unread",
+    "data.name=null",
+    "data.sources=null",
+    "data.validation_split=null",
+)  # a fine-tuning recipe must name some
 
 
 def plan(

@@ -14,15 +14,18 @@ from fp8lightning.plugins.monitor import FP8Monitor
 class Results(Callback):
     """Sums stay on the device. They are read every `every_n_steps`, and after validation."""
 
-    def __init__(self, monitor: FP8Monitor, every_n_steps: int, show_bar: bool) -> None:
-        self.monitor, self.every_n_steps, self.show_bar = monitor, every_n_steps, show_bar
+    def __init__(
+        self, monitor: FP8Monitor, sources: dict[str, float], every_n_steps: int, show_bar: bool
+    ) -> None:
+        """`sources` has the name and the weight of each validation loader."""
+        self.monitor, self.sources = monitor, sources
+        self.every_n_steps, self.show_bar = every_n_steps, show_bar
         self.speed: dict[str, float | None] = {"tokens_per_s": None, "peak_memory_bytes": None}
         self.curves: dict[str, list[tuple[int, float | None]]] = {"train_loss": [], "val_loss": []}
         self._bar: Any = None
         self._shown: dict[str, str] = {}
         self._step_loss: Tensor | float = 0.0
-        self._validation_loss: Tensor | float = 0.0
-        self._validation_targets = 0
+        self._validation: dict[int, tuple[Tensor | float, int]] = {}  # each loader's summed loss and targets
 
     def latest(self, name: str) -> float | None:
         return self.curves[name][-1][1] if self.curves[name] else None
@@ -81,14 +84,22 @@ class Results(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._validation_loss = self._validation_loss + outputs.double() * batch["targets"]
-        self._validation_targets += batch["step_targets"]
+        loss, targets = self._validation.get(dataloader_idx, (0.0, 0))
+        self._validation[dataloader_idx] = (
+            loss + outputs.double() * batch["targets"],
+            targets + batch["step_targets"],
+        )
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._validation_targets and not trainer.sanity_checking:
-            self._record(trainer, "val_loss", _sum(trainer, self._validation_loss) / self._validation_targets)
-        self._validation_loss, self._validation_targets = 0.0, 0
+        sums, self._validation, names = self._validation, {}, list(self.sources)
+        losses = {names[index]: _sum(trainer, loss) / count for index, (loss, count) in sums.items() if count}
+        if losses and not trainer.sanity_checking:
+            total = sum(self.sources[name] for name in losses)
+            mean = sum(loss * (self.sources[name] / total) for name, loss in losses.items())
+            self._record(trainer, "val_loss", mean)
+            for name in filter(None, losses):
+                self._record(trainer, f"val_loss/{name}", losses[name])
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -102,7 +113,7 @@ class Results(Callback):
 
     def _record(self, trainer: Trainer, name: str, loss: float, **others: float) -> None:
         # JSON has no NaN.
-        self.curves[name].append((trainer.global_step, loss if math.isfinite(loss) else None))
+        self.curves.setdefault(name, []).append((trainer.global_step, loss if math.isfinite(loss) else None))
         trainer.callback_metrics[name] = torch.tensor(loss)  # for a user's callbacks
         for logger in trainer.loggers:
             logger.log_metrics({name: loss, **others}, trainer.global_step)

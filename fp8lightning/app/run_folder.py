@@ -16,12 +16,13 @@ from fp8lightning.app.settings import Settings
 from fp8lightning.distributed import atomic
 from fp8lightning.formats import check_version
 
-FORMAT = 1
+FORMAT = 2
+TOKENS_DIGEST = "the tokens of data.path or data.name"
 
 # The settings that decide the result. Data is compared by its tokens, so a corpus may move.
 _FIXED = (
     *("seed", "model.name", "model.config.*", "lora.*", "optimizer.*", "schedule.*", "precision.*"),
-    *("data.format", "data.seq_len", "data.batch_size", "validation.tokens"),
+    *("data.seq_len", "data.batch_size", "data.sources.*.weight", "validation.tokens"),
     *("strategy.*_dtype", "trainer.gradient_clip_*"),
 )
 # These only trade speed for memory or patience.
@@ -46,6 +47,11 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    released = record["settings"]["data"] | {"digest": record["digests"][TOKENS_DIGEST]}
+    return record | {"format": FORMAT, "released_data": released if record["trained"] else None}
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
@@ -65,10 +71,16 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         record = self.read(self.record_file)
+        if record.get("format") == 1:
+            record = _from_version_1(record)
         if record:
             with as_user_error("Cannot use this output_dir"):
                 check_version(str(self.record_file), record.get("format"), FORMAT)
         return record
+
+    def released_data(self) -> dict[str, Any] | None:
+        """The data settings and the digest of the tokens, if 0.1 or 0.2 started this run."""
+        return self.record().get("released_data")
 
     def checkpoint_for(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}.ckpt"
@@ -96,11 +108,9 @@ class RunFolder:
             for key in sorted(old | new)
             if old.get(key) != new.get(key) and key not in _FREE and any(fnmatchcase(key, p) for p in _FIXED)
         ]
-        changes += [
-            f"{key}: changed"
-            for key, digest in (digests or {}).items()
-            if record["digests"].get(key) != digest
-        ]
+        if digests:
+            known = record["digests"]
+            changes += [f"{key}: changed" for key in known | digests if known.get(key) != digests.get(key)]
         if changes:
             raise UserError(
                 f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
@@ -120,10 +130,11 @@ class RunFolder:
         with lock:
             yield
 
-    def begin(self, settings: Settings, digests: dict[str, str]) -> str:
+    def begin(self, settings: Settings, digests: dict[str, str], generation: dict[str, Any]) -> str:
         """Record the settings, and return the run's id, which stays the same however often it resumes."""
         record = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "trained": False} | self.record()
-        write_json(self.record_file, record | {"digests": digests, "settings": asdict(settings)})
+        record |= {"digests": digests, "generation": generation, "settings": asdict(settings)}
+        write_json(self.record_file, record)
         return str(record["id"])
 
     def mark_trained(self) -> None:

@@ -4,7 +4,8 @@ The defaults, and a line on what each key means, are in conf/.
 """
 
 import codecs
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,8 +21,12 @@ def _require_count(key: str, value: Any, least: int) -> None:
 
 
 def _anchored(name: str | None) -> str | None:
-    """A folder's full path, so that the run can be exported from anywhere, or else the name as it is."""
-    return str(Path(name).absolute()) if name and name != "bytes" and Path(name).is_dir() else name
+    """A local path in full, so that the run can be exported from anywhere, or else the name as it is."""
+    return (
+        str(Path(name).absolute())
+        if name and name not in ("bytes", "plain") and Path(name).exists()
+        else name
+    )
 
 
 @dataclass
@@ -40,41 +45,91 @@ class ModelSettings:
         )
 
 
-@dataclass
-class DataSettings:
+@dataclass(kw_only=True)
+class SourceSettings:
+    """Where one source of data is, and how it is read."""
+
     format: str
     path: Any
     name: str | None
     subset: str | None
     split: str
-    column: str
+    column: str | None
+    prompt_column: str | None = None
     encoding: str
     keep_blank_lines: bool
+    skip_bad_records: bool = False
+    validation_path: Any = None
+    validation_split: str | None = None
+    weight: float | None = None
+
+    @property
+    def label(self) -> str:
+        paths = ", ".join(map(str, self.path)) if isinstance(self.path, list) else self.path
+        return str(self.name or paths or "Python's standard library")
+
+    @property
+    def wants_examples(self) -> bool:
+        return self.format in ("chat", "prompt_response")
+
+    def own_validation(self) -> "SourceSettings | None":
+        if self.validation_split:
+            return replace(self, split=self.validation_split)
+        return replace(self, path=self.validation_path, name=None) if self.validation_path else None
+
+    def check(self, key: str) -> None:
+        require_choice(f"{key}.format", self.format, ["auto", "text", "chat", "prompt_response", "tokens"])
+        require(self.path is None or not self.name, f"Give {key}.path or {key}.name, not both.")
+        require(self.path not in ("", []), f"{key}.path is empty. Name a file, folder or glob.")
+        require(
+            self.path is not None or self.name or (key == "data" and self.format in ("auto", "text")),
+            f"There is nothing to train on: give {key}.path=FILE or {key}.name=DATASET.",
+        )
+        require(
+            not self.validation_split or (self.name and not self.validation_path),
+            f"{key}.validation_split goes with {key}.name, in place of {key}.validation_path.",
+        )
+        require(self.weight is None or 0 < self.weight < math.inf, f"{key}.weight must be a number above 0.")
+        with as_user_error(f"{key}.encoding"):
+            codecs.lookup(self.encoding)
+
+
+@dataclass(kw_only=True)
+class DataSettings(SourceSettings):
+    sources: dict[str, Any] | None = None
     tokenizer: str | None
+    chat_template: str | None = None
     cache_dir: str | None
     seq_len: int
     batch_size: int
     micro_batch_size: int
-    prompt_column: str = "prompt"
 
     def __post_init__(self) -> None:
-        self.tokenizer = _anchored(self.tokenizer)
-        require_choice("data.format", self.format, ["text", "chat", "prompt_response"])
-        require(self.path is None or not self.name, "Give data.path or data.name, not both.")
-        require(self.path not in ("", []), "data.path is empty. Name a file, folder or glob.")
-        require(
-            self.path is not None or self.name or self.format == "text",
-            f"data={self.format} needs examples: give data.path=FILE or data.name=DATASET.",
-        )
+        self.tokenizer, self.chat_template = _anchored(self.tokenizer), _anchored(self.chat_template)
         _require_count("data.seq_len", self.seq_len, 2)
         _require_count("data.batch_size", self.batch_size, 1)
         _require_count("data.micro_batch_size", self.micro_batch_size, 1)
-        with as_user_error("data.encoding"):
-            codecs.lookup(self.encoding)
+        for key in ("path", "name", "validation_path", "validation_split") if self.sources else ():
+            require(getattr(self, key) is None, f"With data.sources, each source has its own {key}. Move it.")
+        sources = self.each_source()
+        for name, source in sources.items():
+            source.check(f"data.sources.{name}" if name else "data")
+        require(
+            len({source.weight is None for source in sources.values()}) == 1,
+            "Give a weight to every entry of data.sources, or to none.",
+        )
 
-    @property
-    def columns(self) -> list[str]:
-        return [self.prompt_column, self.column] if self.format == "prompt_response" else [self.column]
+    def each_source(self) -> dict[str, SourceSettings]:
+        """By name. What an entry of data.sources leaves open is as in `data`. A sole source has no name."""
+        shared = {key.name: getattr(self, key.name) for key in fields(SourceSettings)}
+        if not self.sources:
+            return {"": SourceSettings(**shared)}
+        sources = {}
+        for name, own in sorted(self.sources.items()):
+            prefix = f"data.sources.{name}"
+            require(isinstance(own, dict), f"{prefix} needs settings, such as +{prefix}.path=FILE.")
+            sources[name] = _typed(SourceSettings, shared | own, f"{prefix}.")
+        return sources
 
 
 @dataclass
@@ -183,13 +238,19 @@ _DECIDED_ELSEWHERE = {
 
 def read_settings(config: DictConfig | dict[str, Any]) -> Settings:
     """Check a composed config's keys, types and ranges."""
+    return _typed(Settings, config)
+
+
+def _typed[T](kind: type[T], config: DictConfig | dict[str, Any], prefix: str = "") -> T:
     try:
         values = OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)
-        return cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), values)))
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), values)))
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no value. Give {error.full_key}=...") from error
     except ConfigKeyError as error:
         known = list(getattr(error.object_type, "__dataclass_fields__", []))
-        raise UserError(f"{error.full_key} is not a setting.{suggestion(error.key, known)}") from error
+        raise UserError(
+            f"{prefix}{error.full_key} is not a setting.{suggestion(error.key, known)}"
+        ) from error
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{prefix}{error.full_key}: {str(error).splitlines()[0]}") from error

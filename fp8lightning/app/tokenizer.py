@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
@@ -12,10 +14,20 @@ from fp8lightning.app.settings import Settings
 
 BYTES = "bytes"
 
-# For chat data and a tokenizer that has no template. It is exported with the model.
+# For chats and a tokenizer that has no template. It is exported with the model.
 _PLAIN_CHAT_TEMPLATE = (
+    "{% for title, entries in (('Tools', tools), ('Documents', documents)) if entries %}"
+    "{{ title }}:\n{% for entry in entries %}{{ entry | tojson }}\n{% endfor %}{{ '\\n' }}"
+    "{% endfor %}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ message.role | capitalize }}:\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>\n{% endif %}"
+    "{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{% set arguments = call.function.arguments %}"
+    "{{ '\\n' if message.content or not loop.first }}"
+    "{{ call.function.name }}({{ arguments if arguments is string else arguments | tojson }})"
+    "{% endfor %}"
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
@@ -37,9 +49,22 @@ def load_tokenizer(settings: Settings) -> PreTrainedTokenizerBase:
     )
     if tokenizer.eos_token_id is None:
         tokenizer.eos_token = tokenizer.sep_token
-    if settings.data.format == "chat" and not tokenizer.chat_template:
-        tokenizer.chat_template = "{{ bos_token }}" * starts_with_bos(tokenizer) + _PLAIN_CHAT_TEMPLATE
+    if choice := settings.data.chat_template:
+        tokenizer.chat_template = plain_template(tokenizer) if choice == "plain" else _read_template(choice)
     return tokenizer
+
+
+def plain_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    return "{{ bos_token }}" * starts_with_bos(tokenizer) + _PLAIN_CHAT_TEMPLATE
+
+
+def _read_template(choice: str) -> Any:
+    with as_user_error(f"Cannot read data.chat_template={choice}", "Give plain, a Jinja file or a model."):
+        if Path(choice).is_file():
+            return Path(choice).read_text(encoding="utf-8-sig")
+        template = AutoTokenizer.from_pretrained(choice, trust_remote_code=False).chat_template
+    require(template, f"data.chat_template={choice} has no chat template. Name an instruction-tuned model.")
+    return template
 
 
 def starts_with_bos(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -11,8 +11,14 @@ import torch
 from lightning.pytorch import Callback
 
 from fp8lightning.app.configs import compose
+from fp8lightning.app.data.cache import load_corpus
+from fp8lightning.app.data.prepare import prepare_data
+from fp8lightning.app.data.source import Source
 from fp8lightning.app.job import train
+from fp8lightning.app.model import load_config
+from fp8lightning.app.preview import marked
 from fp8lightning.app.run_folder import RunFolder
+from fp8lightning.app.tokenizer import load_tokenizer
 from fp8lightning.distributed.checkpoint import load_whole
 
 ROOT = Path(__file__).parents[2]
@@ -93,6 +99,24 @@ def write_text(path="corpus.txt", count=300, seed=0):
 def write_records(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
     return f"data.path={path}"
+
+
+def corpus(*overrides):
+    settings = compose(overrides)
+    return load_corpus(Source(settings.data), load_tokenizer(settings), None)
+
+
+def prepared(*overrides):
+    settings = compose(last_wins(overrides))
+    tokenizer = load_tokenizer(settings)
+    return prepare_data(settings, tokenizer, load_config(settings, tokenizer))
+
+
+def shown(*overrides):
+    """Each training sequence as text, with what carries loss in brackets."""
+    training = prepared("validation.tokens=0", "data.seq_len=1024", *overrides).training
+    tokenizer = load_tokenizer(compose(overrides))
+    return [marked(training[index], tokenizer) for index in range(len(training))]
 
 
 def write_pairs(count=23):

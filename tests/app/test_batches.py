@@ -7,13 +7,12 @@ import pytest
 
 from fp8lightning.app.configs import compose
 from fp8lightning.app.data.batches import Batches
-from fp8lightning.app.data.prepare import prepare_data
+from fp8lightning.app.data.layouts import IGNORED
 from fp8lightning.app.data.shuffle import shuffled
-from fp8lightning.app.data.split import IGNORED
 from fp8lightning.app.errors import UserError
-from fp8lightning.app.model import load_config
-from fp8lightning.app.tokenizer import byte_tokenizer, load_tokenizer
-from tests.app.program import downloaded, last_wins, sentences, write_pairs, write_records, write_text
+from fp8lightning.app.preview import preview
+from fp8lightning.app.tokenizer import byte_tokenizer
+from tests.app.program import downloaded, prepared, sentences, write_pairs, write_records, write_text
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -22,12 +21,6 @@ CHAT = [
     {"role": "user", "content": "Say Hello"},
     {"role": "assistant", "content": "No"},
 ]
-
-
-def prepared(*overrides):
-    settings = compose(last_wins(overrides))
-    tokenizer = load_tokenizer(settings)
-    return prepare_data(settings, tokenizer, load_config(settings, tokenizer))
 
 
 def rows(sequences):
@@ -127,6 +120,10 @@ def test_only_the_assistant_carries_loss():
 def test_a_models_own_chat_template_is_used():
     tokenizer = downloaded(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     path = write_records("a.jsonl", [{"messages": CHAT, "prompt": "Hi", "response": "Hello"}])
+    with pytest.raises(
+        UserError, match=r"(?s)line 1: the columns .* 2 ways.*data=chat.*data=prompt_response"
+    ):
+        prepared(path)
     assert texts_and_targets(tokenizer, f"model={name}", "data=chat", path) == [
         (tokenizer.apply_chat_template(CHAT, tokenize=False), "Hello<|im_end|>\nNo<|im_end|>\n")
     ]
@@ -144,8 +141,8 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each():
     tokenizer.save_pretrained("thinker")
     path = write_records("a.jsonl", [{"messages": CHAT[1:]}])
     assert texts_and_targets(tokenizer, "data=chat", "data.tokenizer=thinker", path) == [
-        ("u:Hi;a:(think)Hello;", "(think)Hello;"),
-        ("u:Hi;a:Hello;u:Say Hello;a:(think)No;", "(think)No;"),
+        ("u:Hi;a:(think)Hello<|endoftext|>", "(think)Hello<|endoftext|>"),
+        ("u:Hi;a:Hello;u:Say Hello;a:(think)No<|endoftext|>", "(think)No<|endoftext|>"),
     ]
 
 
@@ -154,7 +151,13 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each():
     [
         ("Hi", "a chat must be a list"),
         (CHAT[:2], "no assistant message"),
-        ([{"role": "human", "content": "Hi"}], "the role 'human'"),
+        ([{"role": "narrator", "content": "Hi"}], "the role 'narrator'"),
+        ([CHAT[1], CHAT[2] | {"weight": 0.5}], "a message's weight must be 0 or 1"),
+        ([CHAT[1], CHAT[2] | {"weight": 0}], "no assistant message that carries loss"),
+        (
+            [{"role": "user", "content": [{"type": "image_url"}]}, CHAT[2]],
+            "a message has a part of type 'image_url'",
+        ),
         ([CHAT[1], {"role": "assistant"}], "expected text"),
         (CHAT[1:3] * 501, "a chat may hold 1000 messages"),
     ],
@@ -167,9 +170,8 @@ def test_bad_chats(chat, message):
 def test_cut_examples_are_counted():
     records = [{"prompt": "p" * prompt, "response": "r" * 4} for prompt in (2, 6, 9)]
     options = ["data=prompt_response", write_records("a.jsonl", records), "validation.tokens=0"]
-    assert (
-        prepared(*options, "data.seq_len=8").notice
-        == "data.seq_len=8 cuts 2 of 3 examples, 1 before their response."
-    )
+    report = preview(compose([*options, "data.seq_len=8"]), 0)
+    assert "2 of 3 examples at data.seq_len=8, 1 before their response; 9 tokens are lost" in report
+    assert "3 examples, 23 tokens, 7 targets" in report
     with pytest.raises(UserError, match="leaving no response"):
         prepared(*options, "data.seq_len=2")

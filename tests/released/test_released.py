@@ -40,9 +40,11 @@ def test_a_released_run_trains_on_and_its_token_cache_is_still_the_same_bytes(tm
     assert summary["steps"] == 6 and before.items() < program.losses("run").items()
 
     # A cache's name depends on where and when its text was saved, so only its content can be compared.
-    (cache,) = Path("cache").glob("tokens-v1-*/")
-    now, released = ({f.name: f.read_bytes() for f in folder.iterdir()} for folder in (cache, Path("tokens")))
-    assert now == released
+    (cache,) = Path("cache").glob("tokens-v*/")
+    now, released = (
+        {f.name: f.read_bytes() for f in folder.glob("*.bin")} for folder in (cache, Path("tokens"))
+    )
+    assert len(now) == 3 and now == released
 
 
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])

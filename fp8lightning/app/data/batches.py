@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8lightning.app.data.shuffle import shuffled
-from fp8lightning.app.data.split import IGNORED, Sequences
+from fp8lightning.app.data.layouts import IGNORED
+from fp8lightning.app.data.mixture import Mixture
+from fp8lightning.app.data.split import Sequences
 
 _STEPS_AHEAD = 2
 _LENGTH_MULTIPLE = 16
@@ -57,14 +58,9 @@ class Batches:
                 yield from ahead.popleft().result()
 
     def _indices(self, step: int) -> np.ndarray:
-        """Epochs follow one another with no gap, each in its own order."""
-        size = len(self.sequences)
-        stop = min((step + 1) * self.batch_size, self.epochs * size if self.epochs else math.inf)
-        epochs, indices = np.divmod(np.arange(step * self.batch_size, stop), size)
-        if self.seed is not None:
-            for epoch in np.unique(epochs):
-                indices[epochs == epoch] = shuffled(indices[epochs == epoch], size, [self.seed, int(epoch)])
-        return indices
+        mixture = self.sequences if isinstance(self.sequences, Mixture) else Mixture([self.sequences])
+        stop = min((step + 1) * self.batch_size, self.epochs * len(mixture) if self.epochs else math.inf)
+        return mixture.indices(min(step * self.batch_size, int(stop)), int(stop), self.seed)
 
     def _step(self, step: int) -> list[Batch]:
         # Every rank counts the whole step's targets, which saves a collective.

@@ -8,6 +8,7 @@ import json
 import os
 import struct
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,18 @@ from filelock import FileLock
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from fp8lightning.app.data.encoding import encode
-from fp8lightning.app.data.records import Source
+from fp8lightning.app.data.encoding import Encoder, Tally
+from fp8lightning.app.data.source import Source
 from fp8lightning.app.errors import require
 from fp8lightning.app.run_folder import write_json
-from fp8lightning.app.settings import DataSettings
 from fp8lightning.app.tokenizer import tokenizer_digest
 from fp8lightning.distributed import atomic
 
-FORMAT = 1
+FORMAT = 2  # 1 has the same files, and no tally
 # For each passage: where its tokens lie, how many come before its first target, and a hash of them.
 _PASSAGE = np.dtype([("start", "<i8"), ("stop", "<i8"), ("prompt", "<i8"), ("hash", "<u8")])
 _FILES = ("tokens.bin", "targets.bin", "passages.bin")
+_FLAGS_AT_ONCE = 2**22
 
 
 class Corpus:
@@ -41,13 +42,18 @@ class Corpus:
         self.tokens = np.memmap(folder / "tokens.bin", about["dtype"], "r")
         self.passages = np.memmap(folder / "passages.bin", _PASSAGE, "r")
         self.targets = np.memmap(folder / "targets.bin", bool, "r") if about["sizes"]["targets.bin"] else None
+        self.tally = Tally(**about["tally"]) if "tally" in about else None
+
+    def count_targets(self, start: int, stop: int) -> int:
+        """Read from the file, so that a count over the whole corpus leaves none of it resident."""
+        file, starts = self.folder / "targets.bin", range(start, stop, _FLAGS_AT_ONCE)
+        chunks = (np.fromfile(file, bool, min(_FLAGS_AT_ONCE, stop - at), offset=at) for at in starts)
+        return int(sum(map(np.count_nonzero, chunks)))
 
 
-def load_corpus(data: DataSettings, tokenizer: PreTrainedTokenizerBase) -> Corpus:
+def load_corpus(source: Source, tokenizer: PreTrainedTokenizerBase, cache_dir: str | None) -> Corpus:
     """The cached tokens, made first if need be. Ranks and jobs that want the same ones take turns."""
-    source = Source(data)
-    root = Path(data.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fp8lightning")
-    folder = root.expanduser() / f"tokens-v{FORMAT}-{_key(source, tokenizer)}"
+    folder = _root(cache_dir) / f"tokens-v{FORMAT}-{_key(source, tokenizer)}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_complete(folder):
@@ -57,15 +63,26 @@ def load_corpus(data: DataSettings, tokenizer: PreTrainedTokenizerBase) -> Corpu
     return Corpus(folder)
 
 
+def find_corpus(cache_dirs: list[str | None], version: int, digest: str) -> Corpus | None:
+    folders = (folder for root in map(_root, cache_dirs) for folder in root.glob(f"tokens-v{version}-*/"))
+    readable = (folder for folder in folders if os.access(folder, os.R_OK))  # other users' are private
+    return next((c for c in map(Corpus, filter(_is_complete, readable)) if c.digest == digest), None)
+
+
+def _root(cache_dir: str | None) -> Path:
+    return Path(
+        cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fp8lightning"
+    ).expanduser()
+
+
 def _key(source: Source, tokenizer: PreTrainedTokenizerBase) -> str:
-    data = source.data
-    # The change time catches an edit that keeps the size and restores the modification time.
-    files = [
-        (str(file.resolve()), file.name, (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for file in source.files
+    names = ("format", "column", "prompt_column", "encoding", "keep_blank_lines", "skip_bad_records")
+    parts = [
+        source.identity(),
+        [getattr(source.settings, name) for name in names],
+        tokenizer_digest(tokenizer),
     ]
-    options = [data.format, data.columns, data.encoding, data.keep_blank_lines, data.split]
-    return hashlib.sha256(json.dumps([files, options, tokenizer_digest(tokenizer)]).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
 def _sizes(folder: Path) -> dict[str, int]:
@@ -80,16 +97,17 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
-    dtype = "<u2" if max(tokenizer.get_vocab().values()) < 2**16 else "<u4"
+    encoder = Encoder(source, tokenizer)
+    dtype = "<u2" if encoder.largest_token < 2**16 else "<u4"
     digest, count, largest = hashlib.sha256(), 0, 0
     with ExitStack() as stack:
         files: list[Any] = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
-        title = f"Tokenizing {len(source.files)} file(s)"
+        title = f"Tokenizing {len(source.listing.files)} file(s)"
         bar = stack.enter_context(tqdm(desc=title, total=source.size, unit="B", unit_scale=True))
-        for passage in encode(source.records(bar.update), source.data.format, tokenizer):
+        for passage in encoder.passages(bar.update):
             tokens = passage.tokens.astype(dtype).tobytes()
-            targets = b"" if passage.targets is None else passage.targets.tobytes()
             # Nothing predicts the first token, so it is never a target.
+            targets = b"" if passage.targets is None else b"\0" + passage.targets[1:].tobytes()
             prompt = targets.find(1, 1) % (len(targets) + 1) if targets else 0
             fingerprint = hashlib.sha256(tokens).digest()[:8]
             entry = struct.pack("<3q", count, count + len(passage.tokens), prompt) + fingerprint
@@ -101,6 +119,8 @@ def _write(folder: Path, source: Source, tokenizer: PreTrainedTokenizerBase) -> 
         for file in files:
             file.flush()
             os.fsync(file.fileno())
-    require(count, f"{source.data.name or source.data.path} holds no text. Check data.path and data.column.")
+    tally = encoder.tally
+    skipped = f"Every record was skipped. The first: {tally.first_skipped}" if tally.skipped else None
+    require(count, skipped or f"{source.settings.label} holds no text. Check data.path and data.column.")
     about = {"dtype": dtype, "digest": digest.hexdigest(), "largest_token": largest, "sizes": _sizes(folder)}
-    write_json(folder / "about.json", {"format": FORMAT} | about)
+    write_json(folder / "about.json", {"format": FORMAT} | about | {"tally": asdict(tally)})

@@ -1,81 +1,179 @@
-"""Finding the files that data.path names."""
+"""Finding the data files that a path, folder or glob names, and saying why the others are left out."""
 
 import glob
 import os
+import re
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp8lightning.app.errors import require
-from fp8lightning.app.settings import DataSettings
 
 # Suffixes, and the names that pyarrow and Python give their formats.
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstd", ".zstd": "zstd"}
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    ".parquet": "parquet",
+    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines", ".jl"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
-# Read as plain text, these would train the model on their markup.
-_TABLES = (".csv", ".tsv", ".arrow")
+_ABOUT_THE_DATA = re.compile(
+    r"(?i:(readme|licen[cs]e)([._-].*)?|(changelog|copying|citation|requirements)(\.txt|\.md)?)"
+    r"|(NOTICE|AUTHORS|CONTRIBUTING|VERSION|MANIFEST|Makefile|Dockerfile|(MD5|SHA\d+)SUMS|_SUCCESS)(\.txt|\.md)?"
+    r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json|cache-[0-9a-f]{16}.*\.arrow"
+)
+_HELD_OUT = {"test", "testing", "val", "valid", "validation", "dev", "eval", "evaluation"}
+_RUN_OUTPUTS = {"run.json", "summary.json", "losses.json", "checkpoints", "model", "adapter"}
+_RUN_OUTPUTS |= {"wandb", "csv", "tensorboard"}
+# A folder that holds one of these is not data.
+_MARKERS = {
+    "generation_config.json": "a model",
+    "tokenizer_config.json": "a model",
+    "adapter_config.json": "a model",
+    "passages.bin": "a token cache",
+    "pyvenv.cfg": "a Python environment",
+}
 
 
-def _suffix(path: Path) -> str:
-    name = Path(path.name.lower())
-    return name.with_suffix("").suffix if name.suffix in COMPRESSIONS else name.suffix
+@dataclass
+class Listing:
+    files: list[Path] = field(default_factory=list)
+    named: set[Path] = field(default_factory=set)  # by the user, one by one: these are never left out
+    left_out: dict[Path, str] = field(default_factory=dict)  # with the reason
+
+    def leave_out(self, files: list[Path], reason: str) -> None:
+        """Unless nothing would be left: the files are then what the user meant."""
+        unwanted = set(files) - self.named
+        if rest := [file for file in self.files if file not in unwanted]:
+            self.files = rest
+            self.left_out |= dict.fromkeys(sorted(unwanted), reason)
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that tells the format: `.jsonl` for `train.jsonl.00.gz`."""
+    suffixes = [s for s in map(str.lower, path.suffixes) if s not in COMPRESSIONS and not s[1:].isdigit()]
+    return suffixes[-1] if suffixes else ""
 
 
 def kind_of(path: Path) -> str:
-    return KINDS.get(_suffix(path), "text")
+    return KINDS.get(suffix_of(path), "text")
 
 
-def find_files(data: DataSettings) -> list[Path]:
+def find_files(paths: str | list[str] | None, key: str = "data.path") -> Listing:
     """Each file once, in an order that depends only on the names."""
-    if data.path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    entries = data.path if isinstance(data.path, list) else [data.path]
+    if paths is None:
+        return Listing(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    listing = Listing()
     by_target: dict[Path, Path] = {}
-    for entry in entries:
-        for file in _expand(str(entry)):
+    for entry in paths if isinstance(paths, list) else [paths]:
+        for file in _expand(Path(str(entry)).expanduser(), key, listing):
+            require(file.is_file(), f"{file} is not a regular file. Save the text to one.")
             by_target.setdefault(file.resolve(), file)
-    for file in by_target.values():
-        require(file.is_file(), f"{file} is not a regular file. Save the text to one.")
-        require(_suffix(file) not in _TABLES, f"{file} is a table. Save it as JSON Lines or Parquet.")
-        require(
-            data.format == "text" or kind_of(file) != "text",
-            f"{file} is plain text, and data={data.format} needs JSON Lines or Parquet.",
-        )
-    return list(by_target.values())
+    listing.files = list(by_target.values())
+    listing.left_out = {
+        path: why for path, why in listing.left_out.items() if path.resolve() not in by_target
+    }
+    _refuse_copies([file for file in listing.files if file not in listing.named], key)
+    return listing
 
 
-def _expand(entry: str) -> list[Path]:
-    path = Path(entry).expanduser()
+def _expand(path: Path, key: str, listing: Listing) -> list[Path]:
+    if path.exists() and not path.is_dir():
+        listing.named.add(path)
+        return [path]
     # Path.glob takes no absolute pattern.
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    require(matches, f"data.path: {path.absolute()} does not exist and matches no file.")
-    files = [file for match in matches for file in (_in_folder(match) if match.is_dir() else [match])]
+    require(matches, f"{key}: {path.absolute()} does not exist and matches no file.")
+    found = Listing(left_out=listing.left_out)
+    for match in matches:
+        found.files += _in_folder(match, found.left_out) if match.is_dir() else [match]
+    if not path.exists():
+        found.leave_out([file for file in found.files if _is_in_a_run(file)], "written by a run")
+        found.leave_out([file for file in found.files if _ABOUT_THE_DATA.fullmatch(file.name)], "not data")
     require(
-        files,
-        f"data.path: {path} holds no {', '.join(KINDS)} file. "
+        found.files,
+        f"{key}: {path} holds no {', '.join(KINDS)} file of data. "
         f"For other text, give a glob such as '{path}/**/*.py'.",
     )
-    return files
+    return found.files
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    """A folder's data files. Beside records, a README is not data."""
-    files = [file for file in _walk(folder) if _suffix(file) in KINDS]
-    has_records = any(kind_of(file) != "text" for file in files)
-    return [file for file in files if not (has_records and file.name.lower().startswith("readme."))]
+def _in_folder(folder: Path, left_out: dict[Path, str]) -> list[Path]:
+    found = Listing(left_out=left_out)
+    for file in _walk(folder, left_out):
+        if reason := _why_not_data(file):
+            left_out[file] = reason
+        else:
+            found.files.append(file)
+    words = {file: _words(file.relative_to(folder)) for file in found.files}
+    has_train = any("train" in part for parts in words.values() for part in parts)
+
+    def is_held_out(part: set[str]) -> bool:
+        # `blood-test.txt` is a split only beside something like `blood-train.txt`.
+        return bool(part & _HELD_OUT) and "train" not in part and (has_train or part <= {*_HELD_OUT, "of"})
+
+    found.leave_out([file for file in found.files if any(map(is_held_out, words[file]))], "a held-out split")
+    return found.files
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _words(path: Path) -> list[set[str]]:
+    """The words of each folder's name and of the file's, without its format."""
+    formats = {suffix[1:] for suffix in (*KINDS, *COMPRESSIONS)} | {"bz"}
+    names = (part.lower().replace("training", "train") for part in path.parts)
+    return [set(re.findall(r"[^\W\d_]+", name)) - formats for name in names]
+
+
+def _why_not_data(file: Path) -> str | None:
+    if _ABOUT_THE_DATA.fullmatch(file.name) or file.name.startswith("~$"):
+        return "not data"
+    if suffix := suffix_of(file):
+        return None if suffix in KINDS else "of another type"
+    if file.is_file() and file.suffix.lower() not in COMPRESSIONS:
+        with file.open("rb") as start:
+            return "of another type" if b"\0" in start.read(1024) else None
+    return None
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "run.json").is_file() and (folder / ".lock").exists()
+
+
+def _is_in_a_run(file: Path) -> bool:
+    return any(part.name in _RUN_OUTPUTS and _is_run(part.parent) for part in (file, *file.parents))
+
+
+def _walk(folder: Path, left_out: dict[Path, str]) -> Iterator[Path]:
     def fail(error: OSError) -> None:
         raise error
 
     seen = set()  # links may form a loop
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        seen.add(Path(parent).resolve())
-        visible = (name for name in folders if not name.startswith("."))
-        folders[:] = sorted(name for name in visible if Path(parent, name).resolve() not in seen)
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+        here = Path(parent)
+        seen.add(here.resolve())
+        if here != folder and (markers := sorted(_MARKERS.keys() & names)):
+            left_out[here], folders[:] = _MARKERS[markers[0]], []
+            continue
+        outputs = _RUN_OUTPUTS.intersection([*folders, *names]) if _is_run(here) else set()
+        left_out |= {here / name: "written by a run" for name in sorted(outputs)}
+        folders[:], names = (
+            sorted(name for name in group if not name.startswith(".") and name not in outputs)
+            for group in (folders, names)
+        )
+        folders[:] = [name for name in folders if (here / name).resolve() not in seen]
+        yield from (here / name for name in names)
+
+
+def _refuse_copies(files: list[Path], key: str) -> None:
+    """`x.jsonl` beside `x.jsonl.gz` or `x.parquet` is most likely the same data, but only the user knows."""
+    seen: dict[tuple[Path, bool], Path] = {}
+    for file in files:
+        plain = file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
+        is_table = KINDS.get(plain.suffix.lower(), "text") != "text"
+        other = seen.setdefault((plain.with_suffix("") if is_table else plain, is_table), file)
+        require(
+            other == file,
+            f"{other} and {file} look like copies of the same data. Remove one, or name the files "
+            f"to read, as in '{key}=[{other},...]'.",
+        )

@@ -7,20 +7,23 @@ from typing import Protocol
 import numpy as np
 
 from fp8lightning.app.data.cache import Corpus
+from fp8lightning.app.data.layouts import IGNORED
 from fp8lightning.app.data.shuffle import shuffled
 from fp8lightning.app.errors import require
-from fp8lightning.app.settings import DataSettings
 
-IGNORED = -100
 _LEAST_PASSAGES = 16  # that validation text is drawn from
 _PASSAGES_AT_ONCE = 2**16
+
+# A sequence's tokens, and its labels: the same tokens, or IGNORED. The model shifts them.
+Row = tuple[np.ndarray, np.ndarray]
 
 
 class Sequences(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """A sequence's tokens, and its labels: the same tokens, or IGNORED. The model shifts them."""
+    def __getitem__(self, index: int) -> Row: ...
+
+    def count_tokens(self, index: int) -> int: ...
 
     def count_targets(self, index: int) -> int:
         """The labels that carry loss, which the first never does."""
@@ -40,7 +43,7 @@ class Windows:
     def __len__(self) -> int:
         return max(0, self.count)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def __getitem__(self, index: int) -> Row:
         position = index * self.length
         end, parts = min(position + self.length, self.total), []
         while position < end:
@@ -51,8 +54,16 @@ class Windows:
         tokens = np.concatenate(parts, dtype=np.int64)
         return tokens, tokens
 
+    def count_tokens(self, index: int) -> int:
+        return min(self.length, self.total - index * self.length)
+
     def count_targets(self, index: int) -> int:
-        return min(self.length, self.total - index * self.length) - 1
+        return self.count_tokens(index) - 1
+
+    def totals(self) -> tuple[int, int]:
+        """The tokens and the targets of all sequences."""
+        tokens = min(self.total, len(self) * self.length)
+        return tokens, tokens - len(self)
 
 
 class Examples:
@@ -67,13 +78,32 @@ class Examples:
     def __len__(self) -> int:
         return len(self.corpus.passages) - len(self.listed) if self.others else len(self.listed)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def __getitem__(self, index: int) -> Row:
         span = self._span(index)
         tokens = self.corpus.tokens[span].astype(np.int64)
         return tokens, np.where(self.targets[span], tokens, IGNORED)
 
+    def count_tokens(self, index: int) -> int:
+        span = self._span(index)
+        return int(span.stop - span.start)
+
     def count_targets(self, index: int) -> int:
         return int(self.targets[self._span(index)][1:].sum())
+
+    def totals(self) -> tuple[int, int]:
+        """The tokens and the targets of all sequences."""
+        corpus, tokens, targets = self.corpus, 0, 0
+        for first, part in in_parts(corpus):
+            part = part[np.isin(first + np.arange(len(part)), self.listed, invert=self.others)]
+            starts, stops = part["start"], np.minimum(part["stop"], part["start"] + self.length)
+            tokens += int((stops - starts).sum())
+            # Examples that follow one another uncut are counted in one read.
+            gaps = np.flatnonzero(starts[1:] != stops[:-1])
+            runs = zip(
+                np.append(starts[:1], starts[gaps + 1]), np.append(stops[gaps], stops[-1:]), strict=True
+            )
+            targets += sum(corpus.count_targets(int(start), int(stop)) for start, stop in runs)
+        return tokens, targets
 
     def _span(self, index: int) -> slice:
         skipped = self.others_before.searchsorted(index, side="right")
@@ -81,7 +111,7 @@ class Examples:
         return slice(passage["start"], min(passage["stop"], passage["start"] + self.length))
 
 
-def split(corpus: Corpus, data: DataSettings, validation_tokens: int) -> tuple[Sequences, Sequences]:
+def split(corpus: Corpus, label: str, length: int, validation_tokens: int) -> tuple[Sequences, Sequences]:
     """Training and validation sequences. No token is in both, nor is any copy of a held-out passage."""
     held, lengths = _hold_out(corpus, min(validation_tokens, math.ceil(len(corpus.tokens) / 10)))
     _, once = np.unique(corpus.passages["hash"][held], return_index=True)
@@ -91,22 +121,30 @@ def split(corpus: Corpus, data: DataSettings, validation_tokens: int) -> tuple[S
     if corpus.targets is None:
         stops = np.asarray(corpus.passages["stop"][held])
         starts = stops - lengths
-        training = Windows(
-            corpus, np.append(0, stops), np.append(starts, len(corpus.tokens)), data.seq_len, True
-        )
-        validation = Windows(corpus, starts[once], stops[once], data.seq_len, False)
-        needed = f"one sequence of data.seq_len={data.seq_len} tokens"
+        training = Windows(corpus, np.append(0, stops), np.append(starts, len(corpus.tokens)), length, True)
+        validation = Windows(corpus, starts[once], stops[once], length, False)
+        needed = f"one sequence of data.seq_len={length} tokens"
     else:
-        training = Examples(corpus, held, data.seq_len, others=True)
-        validation = Examples(corpus, held[once], data.seq_len, others=False)
+        training = Examples(corpus, held, length, others=True)
+        validation = Examples(corpus, held[once], length, others=False)
         needed = "one example"
+        require(
+            any((part["prompt"] < length).any() for _, part in in_parts(corpus)),
+            f"Every prompt fills data.seq_len={length}, leaving no response to learn. Raise it.",
+        )
     require(
         len(training),
-        f"{data.name or data.path} is too little text: of its {len(corpus.tokens):,} tokens, "
+        f"{label} is too little text: of its {len(corpus.tokens):,} tokens, "
         f"{lengths.sum():,} are validation or copies of it, and training needs {needed}. "
         "Add text, lower data.seq_len, or set validation.tokens=0.",
     )
     return training, validation
+
+
+def all_of(corpus: Corpus, length: int) -> Sequences:
+    if corpus.targets is None:
+        return Windows(corpus, np.array([0]), np.array([len(corpus.tokens)]), length, whole=False)
+    return Examples(corpus, np.empty(0, np.int64), length, others=True)
 
 
 def _hold_out(corpus: Corpus, wanted: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +163,7 @@ def _hold_out(corpus: Corpus, wanted: int) -> tuple[np.ndarray, np.ndarray]:
             wanted -= taken[fingerprint]
     hashes = np.array(list(taken), np.uint64)
     held = np.concatenate(
-        [first + np.flatnonzero(np.isin(part["hash"], hashes)) for first, part in _parts(corpus)]
+        [first + np.flatnonzero(np.isin(part["hash"], hashes)) for first, part in in_parts(corpus)]
     )
     return held, np.array(
         [taken[int(fingerprint)] for fingerprint in corpus.passages["hash"][held]], np.int64
@@ -133,28 +171,11 @@ def _hold_out(corpus: Corpus, wanted: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _in_random_order(corpus: Corpus) -> Iterator[np.void]:
-    for first, part in _parts(corpus):
+    for first, part in in_parts(corpus):
         for index in shuffled(first + np.arange(len(part)), len(corpus.passages), [0]):
             yield corpus.passages[int(index)]
 
 
-def _parts(corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
+def in_parts(corpus: Corpus) -> Iterator[tuple[int, np.ndarray]]:
     for first in range(0, len(corpus.passages), _PASSAGES_AT_ONCE):
         yield first, corpus.passages[first : first + _PASSAGES_AT_ONCE]
-
-
-def describe_cuts(corpus: Corpus, length: int) -> str | None:
-    """What cutting examples to `length` tokens loses, if anything. Raises if it loses every response."""
-    if corpus.targets is None:
-        return None
-    cut = sum(int((part["stop"] - part["start"] > length).sum()) for _, part in _parts(corpus))
-    empty = sum(int((part["prompt"] >= length).sum()) for _, part in _parts(corpus))
-    count = len(corpus.passages)
-    require(
-        empty < count, f"Every prompt fills data.seq_len={length}, leaving no response to learn. Raise it."
-    )
-    return (
-        f"data.seq_len={length} cuts {cut} of {count} examples, {empty} before their response."
-        if cut
-        else None
-    )

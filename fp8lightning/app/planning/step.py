@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from transformers import PretrainedConfig
 
 from fp8lightning.app.data.batches import Batch, Batches
+from fp8lightning.app.data.mixture import Mixture
 from fp8lightning.app.data.prepare import Data
 from fp8lightning.app.errors import UserError, as_user_error, require
 from fp8lightning.app.model import load_config
@@ -70,7 +71,7 @@ def count_step(settings: Settings) -> Step:
     trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.max_steps = len(batches), steps
     trainer.limit_val_batches = 0
 
-    module = _PlannedModel(settings, config, Data(sequences, sequences, {}, None), batches * steps)
+    module = _PlannedModel(settings, config, Data(Mixture([sequences])), batches * steps)
     with fake_ranks(ranks), counting() as counter:
         recorder = _Recorder(counter)
         trainer.callbacks[:] = [recorder]  # type: ignore[attr-defined]
@@ -151,6 +152,9 @@ class _FullSequences:
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         tokens = np.ones(self.length, np.int64)
         return tokens, tokens
+
+    def count_tokens(self, index: int) -> int:
+        return self.length
 
     def count_targets(self, index: int) -> int:
         return self.length - 1
