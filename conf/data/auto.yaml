@@ -18,3 +18,5 @@ cache_dir: null # null: ~/.cache/fp8lightning
 seq_len: 128
 batch_size: 16 # sequences in one optimizer step, over all ranks
 micro_batch_size: 16 # the most that one device takes at once
+pack: true # lay examples end to end with no padding, if the model can keep them apart
+separate_documents: false # keep attention and positions from crossing between documents

@@ -17,6 +17,7 @@ from fp8lightning.app.libraries import quiet_libraries
 from fp8lightning.app.loggers import build_logger, logging_to
 from fp8lightning.app.model import folder_digest, load_config
 from fp8lightning.app.module import LanguageModel, build_optimizer
+from fp8lightning.app.packing import choose_packing
 from fp8lightning.app.results import Results
 from fp8lightning.app.run_folder import FORMAT, RunFolder, write_json
 from fp8lightning.app.schedule import total_steps
@@ -53,11 +54,14 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
                 f"{folder.path} has finished. To train on, raise trainer.max_steps or trainer.max_epochs.",
             )
             return
+        choice = choose_packing(settings.data, config, data, tokenizer.eos_token_id)
         if trainer.is_global_zero:
             trainer.logger = build_logger(settings, folder.begin(settings, digests, data.generation))
             stack.enter_context(logging_to(trainer.logger, settings))
 
-        monitor = FP8Monitor(count_tokens=itemgetter("tokens"))
+        module = LanguageModel(settings, config, data, weight_dtype(settings), choice.packing)
+        flops = module.flops_per_token if choice.packing else None
+        monitor = FP8Monitor(count_tokens=itemgetter("tokens"), flops_per_token=flops)
         results = Results(
             monitor,
             data.validation_weights,
@@ -69,9 +73,9 @@ def train(settings: Settings, callbacks: Sequence[Callback] = ()) -> None:
         _say(
             trainer,
             describe(data, settings, steps) if trainer.is_global_zero else None,
+            choice.notice,
             f"{'Resuming ' + str(latest) if latest else 'Writing to ' + str(folder.path)}",
         )
-        module = LanguageModel(settings, config, data, weight_dtype(settings))
         trainer.fit(module, ckpt_path=latest, weights_only=True)
 
         if trainer.is_global_zero:

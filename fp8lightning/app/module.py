@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, override
 
 import numpy as np
@@ -11,25 +12,32 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, masking_utils
 
-from fp8lightning.app.data.batches import Batch, Batches
+from fp8lightning.app.data.batches import Batch, Batches, Packing
 from fp8lightning.app.data.prepare import Data
 from fp8lightning.app.model import build_model
+from fp8lightning.app.packed_attention import use_packed_attention
 from fp8lightning.app.schedule import lr_factor
 from fp8lightning.app.settings import Settings
+from fp8lightning.plugins.throughput import FlopEstimate
 
 
-def mean_loss(model: nn.Module, batch: Batch) -> Tensor:
+def mean_loss(model: Any, batch: Batch) -> Tensor:
     """The mean over one micro-batch's targets."""
+    others = batch.get("packed", {})
+    # Attention needs no mask and is faster with none, but the balancing loss of experts must skip padding.
+    if "attention_mask" in batch and getattr(model.config.get_text_config(), "output_router_logits", False):
+        others = {"attention_mask": batch["attention_mask"]}
     with _one_sequence_per_row():
-        return model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False).loss
+        return model(input_ids=batch["input_ids"], labels=batch["labels"], use_cache=False, **others).loss
 
 
 @contextmanager
 def _one_sequence_per_row() -> Iterator[None]:
-    """Skip transformers' search for restarts in the position ids, which is a host sync. Ours never restart.
+    """Skip transformers' search for restarts in the position ids, which is a host sync.
 
-    No argument of the model does this: an attention mask of ones is also read back, to choose SDPA's causal
-    path, and a mask of four dimensions rules that path out.
+    Ours restart only under packed attention, which needs no mask. No argument of the model skips the search:
+    an attention mask of ones is also read back, to choose SDPA's causal path, and a mask of four dimensions
+    rules that path out.
     """
     search = masking_utils.find_packed_sequence_indices
     masking_utils.find_packed_sequence_indices = lambda position_ids: None
@@ -52,9 +60,17 @@ def build_optimizer(settings: Settings, parameters: list[nn.Parameter]) -> torch
 class LanguageModel(LightningModule):
     """A run is one Lightning epoch, which holds the steps that are left."""
 
-    def __init__(self, settings: Settings, config: PreTrainedConfig, data: Data, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        config: PreTrainedConfig,
+        data: Data,
+        dtype: torch.dtype,
+        packing: Packing | None = None,
+    ) -> None:
         super().__init__()
         self.settings, self.config, self.data, self.weight_dtype = settings, config, data, dtype
+        self.packing = packing
         self.model: Any = None
 
     @override
@@ -62,6 +78,18 @@ class LanguageModel(LightningModule):
         if self.model is None:
             device = "meta" if self.settings.model.meta_init else self.trainer.strategy.root_device
             self.model = build_model(self.settings, self.config, self.weight_dtype, device)
+            if self.packing:
+                use_packed_attention(self.model)
+
+    def flops_per_token(self, batch: Batch) -> float:
+        """For packed batches, in which a token attends to its own example and not to its row."""
+        lengths = batch["packed"]["packed_lengths"]
+        length = round(sum(n * n for n in lengths) / sum(lengths))
+        return self._flops(torch.empty(1, length, dtype=torch.int64, device="meta"))
+
+    @cached_property
+    def _flops(self) -> FlopEstimate:
+        return FlopEstimate(self)
 
     @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -80,6 +108,7 @@ class LanguageModel(LightningModule):
             seed=self.settings.seed,
             epochs=self.settings.trainer["max_epochs"],
             device=self.device,
+            packing=self.packing,
         )
 
     @override
@@ -97,6 +126,7 @@ class LanguageModel(LightningModule):
                 ranks,
                 epochs=1,
                 device=self.device,
+                packing=self.packing,
             )
             for part in self.data.validated
         ]

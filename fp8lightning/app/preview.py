@@ -9,6 +9,7 @@ __lazy_modules__ = [
     "fp8lightning.app.data.report",
     "fp8lightning.app.data.split",
     "fp8lightning.app.model",
+    "fp8lightning.app.packing",
     "fp8lightning.app.tokenizer",
 ]
 
@@ -26,6 +27,7 @@ from fp8lightning.app.data.split import Row
 from fp8lightning.app.errors import as_user_error, require
 from fp8lightning.app.libraries import quiet_libraries, set_library_defaults
 from fp8lightning.app.model import load_config
+from fp8lightning.app.packing import choose_packing
 from fp8lightning.app.run_folder import RunFolder
 from fp8lightning.app.schedule import total_steps
 from fp8lightning.app.settings import Settings
@@ -44,7 +46,8 @@ def preview(settings: Settings, count: int) -> str:
             sections.append(f"{title}\n{marked(part.training[index], tokenizer)}")
         sections.append(f"Lengths in {name}, in tokens, before any cut:\n{histogram(part.corpus)}")
     sections.append(describe(data, settings, total_steps(settings, len(data.training)), names=None))
-    return printable("\n\n".join(sections))
+    sections.append(choose_packing(settings.data, config, data, tokenizer.eos_token_id).notice or "")
+    return printable("\n\n".join(sections).rstrip())
 
 
 def marked(row: Row, tokenizer: PreTrainedTokenizerBase) -> str:

@@ -22,7 +22,13 @@ TOKENS_DIGEST = "the tokens of data.path or data.name"
 # The settings that decide the result. Data is compared by its tokens, so a corpus may move.
 _FIXED = (
     *("seed", "model.name", "model.config.*", "lora.*", "optimizer.*", "schedule.*", "precision.*"),
-    *("data.seq_len", "data.batch_size", "data.sources.*.weight", "validation.tokens"),
+    *(
+        "data.seq_len",
+        "data.batch_size",
+        "data.sources.*.weight",
+        "data.separate_documents",
+        "validation.tokens",
+    ),
     *("strategy.*_dtype", "trainer.gradient_clip_*"),
 )
 # These only trade speed for memory or patience.
@@ -49,6 +55,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     released = record["settings"]["data"] | {"digest": record["digests"][TOKENS_DIGEST]}
+    record["settings"]["data"]["separate_documents"] = False
     return record | {"format": FORMAT, "released_data": released if record["trained"] else None}
 
 

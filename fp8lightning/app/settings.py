@@ -103,6 +103,8 @@ class DataSettings(SourceSettings):
     seq_len: int
     batch_size: int
     micro_batch_size: int
+    pack: bool = True
+    separate_documents: bool = False
 
     def __post_init__(self) -> None:
         self.tokenizer, self.chat_template = _anchored(self.tokenizer), _anchored(self.chat_template)

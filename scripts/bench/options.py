@@ -56,7 +56,9 @@ def parse(description: str, arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=8)
     parser.add_argument("--accumulate", type=int, default=4)
     parser.add_argument("--steps", type=int, default=4, help="timed, after the untimed ones")
-    parser.add_argument("--padded", action="store_true", help="examples of random lengths up to --seq-len")
+    parser.add_argument(
+        "--padded", action="store_true", help="examples of random lengths, which train.py packs"
+    )
     parser.add_argument("--recompute", action="store_true", help="every block, in backward")
     parser.add_argument(
         "--split", action="store_true", help="profile one more step, and add its time by kind"

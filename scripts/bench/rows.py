@@ -85,6 +85,7 @@ _LEAN = f"{_DEFAULT} precision=fp8_lean strategy.accumulate_dtype=bf16"
 _TORCHAO = "--stack=torchao-tensorwise"
 _SPLIT = "--split"
 _SMALL_BATCH = "--micro-batch=4 --accumulate=8"  # eager stacks cannot hold 8 sequences' logits
+_PADDED_BF16 = "precision=bf16 strategy=single data.pack=false"
 _8B = _batches("llama-8b", 32, 1, 2, 4)
 _ONE_SEQUENCE = "--micro-batch=1 --accumulate=4 --recompute"
 
@@ -187,6 +188,10 @@ ROWS = {
     "short": _untuned("Sequences of 512", "--seq-len=512 --micro-batch=32"),
     "long": _untuned("Sequences of 8192", "--seq-len=8192 --micro-batch=2"),
     "single": _untuned("Micro-batch 1", "--micro-batch=1 --accumulate=32"),
-    "padded": _untuned("Padded examples of changing length", "--padded"),
+    "padded": _untuned("Examples of changing length, which the peer pads", "--padded"),
+    "packed": Row(
+        "Packed examples against padded bf16-mixed, in real tokens",
+        [Check(*(_cases(_DEFAULT, f"{words} --padded {_SMALL_BATCH}") for words in ("", _PADDED_BF16)))],
+    ),
     "vocabulary": _untuned("A vocabulary of 50257", "--vocab=50257"),
 }

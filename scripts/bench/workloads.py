@@ -34,7 +34,8 @@ class Workload:
 
 
 def inputs(batch: dict[str, Any]) -> dict[str, Tensor]:
-    return {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+    """Padding is on the right, so a mask would only slow attention down."""
+    return {key: x for key, x in batch.items() if isinstance(x, Tensor) and key != "attention_mask"}
 
 
 def llama_overrides(options: argparse.Namespace, steps: int) -> list[str]:

@@ -36,6 +36,7 @@ def measure(capsys):
             ["plugin", "bf16-eager", "torchao-tensorwise", "fp8lightning", "fp8lightning precision=fp8_lean"],
         ),
         ("--padded --recompute", ["bf16-compiled", "fp8lightning strategy.offload=true"]),
+        ("--padded", ["fp8lightning", "fp8lightning precision=bf16 strategy=single data.pack=false"]),
         ("--model=gpt2-xl", ["plugin", "torchao-eager"]),
         ("--model=bert-large", ["plugin", "torchao-compiled"]),
         ("--model=vit-h", ["plugin", "torchao-eager"]),

@@ -42,7 +42,7 @@ class Encoder:
 
     def passages(self, advance: Progress) -> Iterator[Passage]:
         """The tally is complete after the last."""
-        yield from tokenize(self._items(advance), self.tokenizer)
+        yield from tokenize(self.items(advance), self.tokenizer)
         templates = self._templates.values()
         fields = sum((template.unused for template in templates), Counter[str]())
         unused = self.source.layouts.unused + Counter({f"a message's {key}": n for key, n in fields.items()})
@@ -51,7 +51,7 @@ class Encoder:
         stops = sorted({stop for template in templates for stop in template.stops})
         self.tally.stop_tokens = self.tokenizer.convert_tokens_to_ids(stops)  # type: ignore[assignment]
 
-    def _items(self, advance: Progress) -> Iterator[Text | Passage]:
+    def items(self, advance: Progress) -> Iterator[Text | Passage]:
         for record in self.source.records(advance):
             self.tally.records += not (isinstance(record, Document) and record.before)
             try:

@@ -15,6 +15,7 @@ _LEAST_PASSAGES = 16  # that validation text is drawn from
 _PASSAGES_AT_ONCE = 2**16
 
 # A sequence's tokens, and its labels: the same tokens, or IGNORED. The model shifts them.
+# The first label of an example is IGNORED, and that of a stretch of documents is not.
 Row = tuple[np.ndarray, np.ndarray]
 
 
@@ -81,7 +82,9 @@ class Examples:
     def __getitem__(self, index: int) -> Row:
         span = self._span(index)
         tokens = self.corpus.tokens[span].astype(np.int64)
-        return tokens, np.where(self.targets[span], tokens, IGNORED)
+        labels = np.where(self.targets[span], tokens, IGNORED)
+        labels[0] = IGNORED
+        return tokens, labels
 
     def count_tokens(self, index: int) -> int:
         span = self._span(index)
