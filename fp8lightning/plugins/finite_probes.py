@@ -66,7 +66,8 @@ class ForwardProbes:
 
     def add_loss(self, loss: Tensor) -> None:
         self._reduce()
-        self._probes.append((Place("loss", follows_gap=self._gap), loss))
+        saw_no_layer = not self._probes or self._probes[-1][0].kind == "loss"
+        self._probes.append((Place("loss", follows_gap=self._gap or saw_no_layer), loss))
         self._gap = False
 
     def take(self) -> list[Probe]:
@@ -139,9 +140,10 @@ def _probe_layer(layer: nn.Module, inputs: object, output: object) -> None:
 
 def _layers(module: nn.Module, name: str, thorough: bool) -> Iterator[tuple[str, nn.Module]]:
     """The innermost modules that can take a hook. One inside a fused block or on a fused head unfuses it."""
-    if isinstance(module, torch.jit.ScriptModule):
+    # A hook that torch.compile traces sees nothing, and costs a compilation when it goes.
+    if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
         return
-    children = dict(module.named_children())
+    children = {} if "_orig_mod" in module._modules else dict(module.named_children())
     children.pop("parametrizations", None)
     if not thorough and hasattr(module, "fp8_head_chunk"):
         del children["lm_head"]
@@ -174,7 +176,8 @@ def first_non_finite(places: Sequence[Place], values: Sequence[float]) -> tuple[
     if place.kind == "gradient":
         return place, f"in the backward pass, at {place}"
     if place.follows_gap:
-        return place, f"between {before or 'the batch'} and {place}"
-    if place.kind == "loss" and before is not None and before.kind != "loss":
+        start = before if before is not None and before.kind != "loss" else "the batch"
+        return place, f"between {start} and {place}"
+    if place.kind == "loss" and before is not None:
         return place, f"in the loss, after a finite {before.kind} of {before.name!r}: look at the labels too"
     return place, f"in {place}"

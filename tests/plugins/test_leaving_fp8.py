@@ -27,8 +27,13 @@ def reversed_adamw(params, lr):
     return torch.optim.AdamW(params[::-1], lr=lr, amsgrad=True)
 
 
+class AnyPrecision(Task):
+    def loss(self, batch):
+        return super().loss((batch[0], batch[1].float()))
+
+
 def task():
-    return Task(mlp(), reversed_adamw)
+    return AnyPrecision(mlp(), reversed_adamw)
 
 
 def saved_run(path, weight_dtype=None, **options):

@@ -88,6 +88,23 @@ class TestAnnouncing:
         fit(Task(mlp()), regression_batches(1), callbacks=[Spoil()], **options)
         assert "at the gradient of 'model.2.weight'" in announcement(capsys)
 
+    @pytest.mark.parametrize("in_place", [False, True])
+    def test_a_compiled_model_is_not_compiled_again_nor_is_its_loss_blamed(self, in_place, capsys):
+        class Net(nn.Sequential):
+            def forward(self, x):  # torch.compile may pass over a forward of torch's own
+                return self[2](self[0](x))
+
+        task, graphs = Task(Net(*mlp(24, 64, 8))), []
+        options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+        torch.compiler.reset()
+        if in_place:
+            task.model.compile(**options)
+        else:
+            task.model = torch.compile(task.model, **options)
+        trainer(FP8Precision(exclude="*")).fit(task, loader(spoilt(12, [2])))
+        place = "between the batch and the loss" if in_place else "in the input of 'model'"
+        assert place in announcement(capsys) and len(graphs) == 1
+
     def test_a_fused_block(self, capsys):
         task = Task(causal_lm())
         task.model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
