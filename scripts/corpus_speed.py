@@ -7,6 +7,7 @@ The bare tokenizer gets the texts in memory, already rendered, 1000 at a time.
 
 import argparse
 import itertools
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ def timed(work: Callable[[], None]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("overrides", nargs="+", help="train.py's, as key=value")
-    parser.add_argument("--repeats", type=int, default=3, help="of which the fastest counts")
+    parser.add_argument("--repeats", type=int, default=5, help="rounds of both, of which the median counts")
     options = parser.parse_intermixed_args()
     settings = compose(options.overrides)
     tokenizer = load_tokenizer(settings)
@@ -45,11 +46,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             load_corpus(Source(settings.data), tokenizer, cache)
 
-    rounds = [(*timed(bare), *timed(ours)) for _ in range(options.repeats)]
-    bare_clock, bare_cores, clock, cores = map(min, zip(*rounds, strict=True))
+    rounds = [(timed(bare), timed(ours)) for _ in range(options.repeats)]
+    # Each round times the two in turn, so that a busy machine slows both.
+    seconds = statistics.median(mine[0] for _, mine in rounds)
+    clock, cores = (statistics.median(theirs[n] / mine[n] for theirs, mine in rounds) for n in (0, 1))
     print(
-        f"{len(texts):,} texts of {sum(map(len, texts)) // len(texts):,} characters in {clock:.1f} s: "
-        f"{bare_clock / clock:.0%} of the bare tokenizer's speed, and {bare_cores / cores:.0%} in CPU time"
+        f"{len(texts):,} texts of {sum(map(len, texts)) // len(texts):,} characters in {seconds:.1f} s: "
+        f"{clock:.0%} of the bare tokenizer's speed, and {cores:.0%} in CPU time"
     )
 
 

@@ -20,6 +20,10 @@ _LARGEST_VARLEN_HEAD = 256
 _LONGEST_MULTIPLE = 128  # cuDNN builds a plan for each value of the longest length
 
 
+class CannotPack(ValueError):
+    pass
+
+
 def use_packed_attention(model: Any) -> None:
     """From now on, every forward pass needs `position_ids`, `packed_lengths` and `packed_offsets`."""
     config = model.config
@@ -36,14 +40,16 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    packed_lengths: tuple[int, ...],
-    packed_offsets: Tensor,
     is_eager: bool,
+    packed_lengths: tuple[int, ...] = (),
+    packed_offsets: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Returns [rows, length, heads, head size]."""
+    if packed_offsets is None:
+        raise CannotPack("it does not pass the examples' borders on to its attention")
     if attention_mask is not None:
-        raise ValueError("it makes an attention mask of its own")
+        raise CannotPack("it makes an attention mask of its own")
     rows, _, length, _ = query.shape
     window = options.get("sliding_window")
     window = window if window and window < max(packed_lengths) else None

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from fp8lightning.app.data.batches import Packing, packed_inputs
 from fp8lightning.app.data.prepare import Data
 from fp8lightning.app.errors import require
-from fp8lightning.app.packed_attention import use_packed_attention
+from fp8lightning.app.packed_attention import CannotPack, use_packed_attention
 from fp8lightning.app.settings import DataSettings
 
 _LENGTHS = (5, 9)
@@ -62,6 +62,8 @@ def packing_obstacle(config: PreTrainedConfig, seq_len: int) -> str | None:
             alone = model(input_ids=second[None], use_cache=False).logits[0]
             use_packed_attention(model)
             after_first, after_other = (_logits_of_last(model, [start, second]) for start in (first, other))
+    except CannotPack as error:
+        return str(error)
     except Exception as error:  # any model may fail in any way on arguments that it does not know
         return f"trying it failed with {error!r:.150}"
     if not _are_close(after_first, after_other):
@@ -99,6 +101,8 @@ def _stand_in(config: PreTrainedConfig, seq_len: int) -> Any:
             text.pad_token_id = 0
         elif name in ("sliding_window", "attention_chunk_size") and _WINDOW < value < seq_len:
             setattr(text, name, _WINDOW)  # so that these short examples outrun it, as the real ones may
+        elif name == "floor_scale":  # Llama 4 scales attention by the place in the row, from this one on
+            text.floor_scale = _WINDOW
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     by_shape: dict[torch.Size, Tensor] = {}

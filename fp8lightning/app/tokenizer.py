@@ -15,20 +15,21 @@ from fp8lightning.app.settings import Settings
 BYTES = "bytes"
 
 # For chats and a tokenizer that has no template. It is exported with the model.
+# Jinja's sandbox looks up message['role'] much faster than message.role.
 _PLAIN_CHAT_TEMPLATE = (
     "{% for title, entries in (('Tools', tools), ('Documents', documents)) if entries %}"
     "{{ title }}:\n{% for entry in entries %}{{ entry | tojson }}\n{% endfor %}{{ '\\n' }}"
     "{% endfor %}"
     "{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n"
-    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>\n{% endif %}"
-    "{{ message.content or '' }}"
-    "{% for call in message.tool_calls or [] %}"
-    "{% set arguments = call.function.arguments %}"
-    "{{ '\\n' if message.content or not loop.first }}"
-    "{{ call.function.name }}({{ arguments if arguments is string else arguments | tojson }})"
-    "{% endfor %}"
-    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
+    "{{ message['role'] | capitalize }}:\n"
+    "{% if 'reasoning_content' in message %}<think>{{ message['reasoning_content'] }}</think>\n{% endif %}"
+    "{{ message['content'] or '' }}"
+    "{% if 'tool_calls' in message %}{% for call in message['tool_calls'] or [] %}"
+    "{% set arguments = call['function']['arguments'] %}"
+    "{{ '\\n' if message['content'] or not loop.first }}"
+    "{{ call['function']['name'] }}({{ arguments if arguments is string else arguments | tojson }})"
+    "{% endfor %}{% endif %}"
+    "{{ eos_token if message['role'] == 'assistant' else '\\n\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )

@@ -157,6 +157,7 @@ def test_on_a_gpu_packed_examples_match_padded_ones(family):
 LEAKY = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
     "mpt": {"d_model": 32, "n_layers": 2, "n_heads": 2},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "alibi": True},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
     "lfm2": {"hidden_size": 64, "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
 }

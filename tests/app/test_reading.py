@@ -85,6 +85,8 @@ def test_saved_forms_give_the_clean_tokens(form):
             "a.csv",
             'Our texts\n\nid;Text \n1;"first café\nof two lines"\n;\n2;東京 second\n3;third;\n'.encode(),
         ),
+        ("b.csv", 'id, text\n1, "first café\nof two lines"\n2, 東京 second\n3, third'.encode()),
+        ("array.txt", json.dumps(json.loads(ARRAY)).encode()),
         ("a.PARQUET", as_parquet(text=DOCUMENTS, other=[1, 2, 3])),
         ("b.parquet", as_parquet(text=[None, DOCUMENTS[0].replace("\n", "\r\n"), " ", *DOCUMENTS[1:]])),
     ],
@@ -196,9 +198,9 @@ def test_the_limit_on_a_record():
 
 
 def test_the_limit_on_a_json_array(monkeypatch):
-    monkeypatch.setattr(readers, "MAX_ARRAY_CHARACTERS", 1000)
+    monkeypatch.setattr(readers, "MAX_ARRAY_BYTES", 1000)
     for name, save in (("a.json", bytes), ("a.json.gz", gzip.compress)):
-        with pytest.raises(UserError, match=r"may hold 1,000 characters\. Save it as JSON Lines"):
+        with pytest.raises(UserError, match=r"may hold 1,000 bytes\. Save it as JSON Lines"):
             tokens_of(name, save(json.dumps([{"text": "a"}] * 100).encode()))
 
 

@@ -75,7 +75,7 @@ def _message(turn: dict[str, Any], is_columnar: bool) -> Message:
     message = {key: value for key, value in turn.items() if value is not None}
     speaker = message.pop("role" if "role" in message else "from", None)
     content = message.pop("content" if "content" in message else "value", None)
-    if (role := _ROLES.get(str(speaker).lower())) is None:
+    if (role := _ROLES.get(str(speaker).strip().lower())) is None:
         raise UserError(f"the role {speaker!r:.40} is not one of {', '.join(_ROLES)}. Rename it.")
     if speaker == "function_call":  # ShareGPT's
         message["tool_calls"], content = content, None

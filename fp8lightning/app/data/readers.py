@@ -19,7 +19,7 @@ from fp8lightning.app.errors import UserError, require
 from fp8lightning.app.settings import SourceSettings
 
 MAX_RECORD_CHARACTERS = 16 * 2**20
-MAX_ARRAY_CHARACTERS = 2**30  # a JSON array is parsed whole
+MAX_ARRAY_BYTES = 2**30  # a JSON array is parsed whole
 # A plain text file is one document of any size, read in pieces of about this many characters.
 PIECE_CHARACTERS = 2**16
 ROWS_AT_ONCE = 64
@@ -60,10 +60,11 @@ def read(
     lines = dropwhile(lambda line: line[1].isspace(), lines)
     start = list(islice(lines, 1))
     first, lines = start[0][1].strip() if start else "", chain(start, lines)
-    if kind == "json" and (first.startswith("[") or first == "{"):
-        return _read_json_array(path, lines, start[0][0])
-    # JSON Lines under any other name would teach the model their markup.
-    if kind == "json" or (first.startswith('{"') and recognizes(re.findall(r'"([^"\\]+)": ?["\[]', first))):
+    # JSON under any other name would teach the model its markup.
+    is_json = first.startswith(('{"', '[{"')) and recognizes(re.findall(r'"([^"\\]+)": ?["\[]', first))
+    if kind == "json" or is_json:
+        if first.startswith("[") or first == "{":
+            return _read_json_array(path, lines, start[0][0])
         return _read_json_lines(path, _whole(path, lines))
     return _read_text(path, lines, source.keep_blank_lines)
 
@@ -148,14 +149,14 @@ def _read_json_lines(path: Path, lines: Lines) -> Iterator[Record]:
 
 def _read_json_array(path: Path, lines: Lines, first_line: int) -> Iterator[Record]:
     too_large = (
-        f"{path}: a JSON array is read whole, and may hold {MAX_ARRAY_CHARACTERS:,} characters. "
+        f"{path}: a JSON array is read whole, and may hold {MAX_ARRAY_BYTES:,} bytes. "
         "Save it as JSON Lines, which may have any size: jq -c '.[]'"
     )
-    require(path.stat().st_size <= MAX_ARRAY_CHARACTERS, too_large)
+    require(path.stat().st_size <= MAX_ARRAY_BYTES, too_large)
     content = bytearray()
     for _, line in lines:
         content += line.encode()
-        require(len(content) <= MAX_ARRAY_CHARACTERS, too_large)  # it may be compressed
+        require(len(content) <= MAX_ARRAY_BYTES, too_large)  # it may be compressed
     value = _parse_json(content, path, first_line)
     del content
     for number, row in enumerate(value if isinstance(value, list) else [value], start=1):
@@ -191,7 +192,9 @@ def _read_table(path: Path, lines: Lines, recognizes: Recognizer) -> Iterator[Re
         if recognizes(next(csv.reader([line], delimiter=delimiter)))
     )
     above, delimiter = next(headers, (0, delimiters[0]))
-    reader = csv.reader(chain(start[above:], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in "".join(start[above : above + 1])  # typed as `prompt, response`
+    rest = chain(start[above:], (line for _, line in lines))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     where = f"{path}, line {above + 1}"
     try:
         header = next(reader, [])

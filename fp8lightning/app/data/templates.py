@@ -49,6 +49,7 @@ class Template:
         self.unused: Counter[str] = Counter()  # fields of messages
         # apply_chat_template would copy and check each chat twice, which takes longer than rendering it.
         self._compiled = _compile_jinja_template(source)
+        self._compiled.globals = dict(self._compiled.globals)  # each render would flatten a ChainMap
         self._variables: dict[str, Any] = tokenizer.special_tokens_map | {"tools": None, "documents": None}
         self._variables["strftime_now"] = _TODAY.strftime
         self._eos = str(tokenizer.eos_token)
