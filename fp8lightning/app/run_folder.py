@@ -31,9 +31,10 @@ _FIXED = (
     ),
     *("strategy.*_dtype", "trainer.gradient_clip_*"),
 )
-# These only trade speed for memory or patience.
+# These only trade speed for memory, patience or an exact validation.
 _FREE = (
     "precision.cache_weights",
+    "precision.fp8_eval",
     "precision.recompute_mlp",
     "precision.head_chunk",
     "precision.max_skipped_steps",

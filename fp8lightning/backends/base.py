@@ -14,6 +14,7 @@ from fp8lightning.backends.pickling import origin_of
 from fp8lightning.backends.selection import Selection
 from fp8lightning.layers.converted import Converted, mix_in
 from fp8lightning.layers.linear import Engine, FP8Linear
+from fp8lightning.ops.quantizer import ScaleGuesses
 
 
 class Backend:
@@ -23,11 +24,12 @@ class Backend:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.guesses = ScaleGuesses()
 
     @cached_property
     def resolved_options(self) -> dict[str, Any]:
         """Options that give a copy the same layers, whatever defaults a later release has."""
-        names = "backend", "scaling", "fast_accum", "grad_format"
+        names = "backend", "scaling", "fast_accum", "grad_format", "fp8_eval"
         return {name: getattr(self.options, name) for name in names}
 
     def check_device(self, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from fp8lightning.backends.base import Backend
 from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat, Options
 from fp8lightning.backends.registry import make_backend
 from fp8lightning.backends.report import Report, announce
-from fp8lightning.backends.selection import Selection, select
+from fp8lightning.backends.selection import Findings, Selection, select
 from fp8lightning.backends.tensor_parallel import refuse_tensor_parallel
 from fp8lightning.layers.converted import Converted, is_active, take_out
 from fp8lightning.layers.gradient_sums import GradientSums
@@ -31,7 +31,8 @@ def convert(
     grad_format: GradFormat = None,
     weight_dtype: DType = None,
     compute_dtype: DType = "auto",
-    cache_weights: bool = True,
+    fp8_eval: bool = False,
+    cache_weights: bool = False,
     fuse: bool = True,
     recompute_mlp: bool = False,
     head_chunk: int = 4096,
@@ -62,7 +63,10 @@ class Conversion:
         self.options = options
         self.backend: Backend = make_backend(options)
         self.report: Report | None = None  # of the latest model
-        self._device_type: str | None = None  # until a model is converted
+        self.findings = Findings()
+        self.selections: dict[nn.Module, Selection] = {}  # of each model
+        self._plans: dict[nn.Module, object] = {}
+        self._device = torch.device("cpu")
         self.compute_dtype: torch.dtype | None = None
         self.has_fp16_gradients = False
         self._matrices: list[FP8Matrix] = []
@@ -70,7 +74,7 @@ class Conversion:
     def prepare(self, model: nn.Module) -> Selection:
         """The part of `apply` that needs no device: choose the layers, and cast the weights."""
         refuse_tensor_parallel(model)
-        selection = select(model, self.options.exclude, self.options.keep_ends)
+        selection = self._select(model)
         if self.options.weight_dtype is not None:
             _cast_weights(model, self.options.weight_dtype)
         return selection
@@ -80,23 +84,44 @@ class Conversion:
         self.backend.check_device(device)
         selection = self.prepare(model)
         self._set_dtypes(model, device)
-        layers = selection.chosen
-        converted = {m: m.fp8_origin.backend for m in model.modules() if is_active(m, FP8Linear)}  # type: ignore[union-attr]
-        if converted == dict.fromkeys(layers.values(), self.backend) and self._device_type == device.type:
-            return
+        self._device = device
+        if self._convert(model, selection):
+            announce(self.report)
+
+    def apply_again(self) -> None:
+        """Follow `findings`."""
+        for model in self.selections:
+            self._convert(model, self._select(model))
+
+    def forget_models(self) -> None:
+        self.selections, self._plans = {}, {}
+
+    def _select(self, model: nn.Module) -> Selection:
+        return select(model, self.options.exclude, self.options.keep_ends, self.findings)
+
+    def _convert(self, model: nn.Module, selection: Selection) -> bool:
+        """Returns whether anything changed."""
+        backends = {m: m.fp8_origin.backend for m in model.modules() if is_active(m, FP8Linear)}  # type: ignore[union-attr]
+        plan = selection.high_precision, selection.heads, self._device.type
+        is_current = backends == dict.fromkeys(selection.chosen.values(), self.backend)
+        is_current &= self._plans.get(model) == plan
+        self.selections[model], self._plans[model] = selection, plan
+        if is_current:
+            return False
 
         revert(model)
-        self._device_type = device.type
-        for name, layer in layers.items():
+        for name, layer in selection.chosen.items():
             self.backend.convert(layer, "lm_head" if layer in selection.heads else "linear", name)
         _leave_fast_paths(model)
-        outcomes = self.backend.finish(model, device, selection)
-        self._matrices = all_matrices(model)
+        outcomes = self.backend.finish(model, self._device, selection)
+        self._matrices = [matrix for each in self.selections for matrix in all_matrices(each)]
 
-        where = device.type if device.type == "cuda" else "emulated on the CPU"
+        where = "cuda" if self._device.type == "cuda" else "emulated on the CPU"
         summary = f"{self.backend.summary}; {where}; autocast: {self.compute_dtype or 'off'}"
-        self.report = Report(self.options.backend, summary, list(layers), selection.high_precision, outcomes)
-        announce(self.report)
+        self.report = Report(
+            self.options.backend, summary, list(selection.chosen), selection.high_precision, outcomes
+        )
+        return True
 
     def _set_dtypes(self, model: nn.Module, device: torch.device) -> None:
         dtypes = {param.dtype for param in model.parameters()}
@@ -110,7 +135,7 @@ class Conversion:
     @contextmanager
     def forward_context(self) -> Iterator[None]:
         """For each forward pass: autocast, and whatever the back end needs."""
-        device = "cuda" if self._device_type == "cuda" else "cpu"
+        device = "cuda" if self._device.type == "cuda" else "cpu"
         # Autocast's cache of weights would miss an optimizer step inside the context.
         autocast = torch.autocast(
             device, self.compute_dtype, self.compute_dtype is not None, cache_enabled=False

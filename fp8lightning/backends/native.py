@@ -16,21 +16,20 @@ from fp8lightning.layers.linear import FP8Linear, NativeEngine, stores_transpose
 from fp8lightning.layers.matrix import FP8Matrix
 from fp8lightning.layers.norm import FusedRMSNorm, is_tested_norm
 from fp8lightning.ops.fp8 import E4M3, E5M2
-from fp8lightning.ops.quantizer import ScaleGuesses
 
 
 class NativeBackend(Backend):
+    _has_fused_mlps = False
+
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         check_choice("scaling for backend='native':", options.scaling or "tensorwise", ["tensorwise"])
         self.fast_accum, grad_format = options.fast_accum or "forward", options.grad_format or "e5m2"
         self.grad_dtype = E4M3 if grad_format == "e4m3" else E5M2
-        self.guesses = ScaleGuesses()
         self.summary = (
             f"tensorwise scaling, {grad_format.upper()} gradients, fast accumulation: {self.fast_accum}"
         )
-        self.resolved_options = {
-            "backend": options.backend,
+        self.resolved_options |= {
             "scaling": "tensorwise",
             "fast_accum": self.fast_accum,
             "grad_format": grad_format,
@@ -84,9 +83,8 @@ class NativeBackend(Backend):
                     outcomes[name] = self._fuse_head(
                         module, name, selection.high_precision.get(f"{prefix}lm_head")
                     )
-        if self.options.recompute_mlp and not any(
-            name.endswith("mlp") and outcome == "fused" for name, outcome in outcomes.items()
-        ):
+        self._has_fused_mlps |= any(name.endswith("mlp") and how == "fused" for name, how in outcomes.items())
+        if self.options.recompute_mlp and not self._has_fused_mlps:
             raise ValueError(
                 "recompute_mlp needs fused MLPs, and this model has none. "
                 "Leave it off and use activation checkpointing."

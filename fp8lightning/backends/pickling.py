@@ -23,7 +23,7 @@ _backend_of_options: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValue
 
 def origin_of(kind: str, name: str, options: dict[str, Any], backend: object) -> Origin:
     settings = {"version": VERSION, "kind": kind, "name": name, "options": options}
-    return Origin(restore_module, settings, backend)
+    return Origin(restore_module, settings, backend, options.get("fp8_eval", False))
 
 
 def restore_module(plain_class: type[nn.Module], settings: dict[str, Any]) -> nn.Module:

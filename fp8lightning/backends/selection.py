@@ -4,6 +4,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -13,21 +14,44 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fp8lightning.layers.converted import plain_class
+from fp8lightning.layers.forward_code import code_of
 
 _INSIDE_ATTENTION = "nn.MultiheadAttention multiplies by its weights itself"
-OUTPUT_LAYER = "output layer (keep_ends)"
+INPUT_LAYER, OUTPUT_LAYER = "input layer (keep_ends)", "output layer (keep_ends)"
+HUGE_ROWS = "a few huge rows would flush the others to zero"
+# The forward of a subclass of Linear that only restates the matmul, as Falcon's does.
+_RESTATED = (
+    "_2 = x @ self.weight.T\nif self.bias is None:\n    return _2\nreturn _2 + self.bias",
+    "return torch.nn.functional.linear(x, self.weight, self.bias)",
+)
 _ADAPTER = re.compile(r"(^|[._])lora([._]|$)", re.IGNORECASE)
 _ROUTER = re.compile(r"router|gate|gating|gating_network|shared_expert_gate")
 
 
+@dataclass
+class Findings:
+    """What training has shown of the layers."""
+
+    # For each layer that was seen to run: INPUT_LAYER, OUTPUT_LAYER, or None if it is neither.
+    ends: dict[nn.Module, str | None] = field(default_factory=dict)
+    outliers: set[nn.Module] = field(default_factory=set)
+    by_order_alone: bool = False  # guess the other layers as checkpoints of version 1 did
+
+
 class Selection(NamedTuple):
-    chosen: dict[str, nn.Module]  # the layers to convert, by name
+    candidates: dict[str, nn.Module]  # every linear layer, by name
+    chosen: dict[str, nn.Module]  # those to convert
     high_precision: dict[str, str]  # by name, the reason why each other matmul is not converted
-    heads: list[nn.Module]  # the output layers, if the model reads tokens
+    first: list[nn.Module]
+    last: list[nn.Module]
+    heads: list[nn.Module]  # the last layers, if the model reads tokens
 
 
 def select(
-    model: nn.Module, exclude: tuple[str, ...] | Callable[[str, nn.Module], bool], keep_ends: bool
+    model: nn.Module,
+    exclude: tuple[str, ...] | Callable[[str, nn.Module], bool],
+    keep_ends: bool,
+    findings: Findings,
 ) -> Selection:
     names: dict[nn.Module, list[str]] = defaultdict(list)  # a module may be registered twice
     for name, module in model.named_modules(remove_duplicate=False):
@@ -37,20 +61,21 @@ def select(
 
     roles = {layer: _role(names[layer], by_name) for layer in layers}
     excluded = _excluded(exclude, {layer: names[layer] for layer in layers})
-    inputs, outputs = _first_and_last(list(names), [layer for layer in layers if not roles[layer]])
-    kept = {}
-    if keep_ends:
-        kept = dict.fromkeys(inputs, "input layer (keep_ends)")
-        kept |= dict.fromkeys(outputs, OUTPUT_LAYER)
+    ordinary = [layer for layer in layers if not roles[layer]]
+    ends = _guess_ends(list(names), ordinary, findings.by_order_alone) | findings.ends
     chosen, others = {}, {}
     for layer in layers:
-        if reason := _obstacle(layer) or roles[layer] or excluded.get(layer) or kept.get(layer):
+        reason = _obstacle(layer) or roles[layer] or excluded.get(layer)
+        reason = reason or (HUGE_ROWS if layer in findings.outliers else keep_ends and ends.get(layer))
+        if reason:
             others[names[layer][0]] = reason
         else:
             chosen[names[layer][0]] = layer
     for module, (name, *_) in names.items():
         others.update(_other_matmuls(name, module))
-    return Selection(chosen, others, outputs if any(map(_is_embedding, names)) else [])
+    first, last = ([x for x in layers if ends.get(x) == end] for end in (INPUT_LAYER, OUTPUT_LAYER))
+    candidates = {names[layer][0]: layer for layer in ordinary if not _obstacle(layer)}
+    return Selection(candidates, chosen, others, first, last, last if any(map(_is_embedding, names)) else [])
 
 
 def _linear_class(module: nn.Module) -> type[nn.Module] | None:
@@ -65,7 +90,10 @@ def _obstacle(layer: Any) -> str | None:
     assert base is not None
     if parametrize.is_parametrized(layer) or "weight" not in parameters:
         return "its weight is parametrized"
-    if plain_class(layer).forward is not base.forward or "forward" in vars(layer):
+    is_plain = plain_class(layer).forward is base.forward or (
+        base is nn.Linear and code_of(layer).body in _RESTATED
+    )
+    if not is_plain or "forward" in vars(layer):
         return "it has a forward of its own"
     if parameters.keys() - {"weight", "bias"}:
         return "it has parameters of its own"
@@ -133,14 +161,32 @@ def _is_embedding(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
-def _first_and_last(modules: list[Any], layers: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The input layer, unless an embedding is that, and the output layers."""
+def _guess_ends(modules: list[Any], layers: list[Any], by_order_alone: bool) -> dict[nn.Module, str | None]:
+    """The first and last layers of a model that has not been seen to run."""
     if not layers:
-        return [], []
+        return {}
     embedded = any(map(_is_embedding, modules[: modules.index(layers[0])]))
     # A LightningModule may hold several Hugging Face models, or a head that is not registered last.
     heads = [m.get_output_embeddings() for m in modules if hasattr(type(m), "get_output_embeddings")]
-    return [] if embedded else layers[:1], [layers[-1], *heads]
+    sizes = [module.num_embeddings for module in modules if _is_embedding(module)]
+    over_tokens = [
+        layer for layer in layers if getattr(layer, "out_features", None) == max(sizes, default=-1)
+    ]
+    if not by_order_alone:
+        heads += [*(over_tokens if len(over_tokens) == 1 else ()), *_in_copies(modules[0], layers[-1])]
+    return dict.fromkeys([] if embedded else layers[:1], INPUT_LAYER) | dict.fromkeys(
+        [layers[-1], *heads], OUTPUT_LAYER
+    )
+
+
+def _in_copies(model: nn.Module, layer: nn.Module) -> Iterator[nn.Module]:
+    """The same layer in each child that is built like the one that holds it, as a reference model is."""
+    children = [] if isinstance(model, nn.Sequential | nn.ModuleList) else model.children()
+    linears = [{name: x for name, x in child.named_modules() if _linear_class(x)} for child in children]
+    shapes = [{name: x.extra_repr() for name, x in each.items()} for each in linears]
+    for own, shape in zip(linears, shapes, strict=True):
+        for name in (name for name in own if own[name] is layer and len(own) > 1):
+            yield from (other[name] for other, same in zip(linears, shapes, strict=True) if same == shape)
 
 
 def _other_matmuls(name: str, module: nn.Module) -> Iterator[tuple[str, str]]:

@@ -16,7 +16,7 @@ from fp8lightning.layers.converted import is_active
 from fp8lightning.layers.linear import FP8Linear, stores_transposed
 from fp8lightning.layers.observed_casts import ObservedCasts, Scales
 from fp8lightning.ops.fp8 import E4M3, E5M2
-from fp8lightning.ops.quantizer import Quantizer
+from fp8lightning.ops.quantizer import Quantizer, ScaleGuesses
 
 # On import, torchao warns about extensions and helpers that float8 training does not use.
 _disabled_before = logging.root.manager.disable
@@ -34,7 +34,9 @@ _SCHEMES = ["tensorwise", "rowwise", "rowwise_with_gw_hp"]
 
 
 class TorchaoEngine:
-    def __init__(self, name: str, config: Float8LinearConfig, transposed: bool) -> None:
+    def __init__(
+        self, name: str, config: Float8LinearConfig, transposed: bool, guesses: ScaleGuesses
+    ) -> None:
         self.transposed = transposed
         # torchao's own layer turns a config into what its matmul takes. A CPU can only emulate.
         configs = config, dataclasses.replace(config, emulate=True)
@@ -51,7 +53,7 @@ class TorchaoEngine:
             for role, cast in self.casts.items()
             if cast.scaling_type is not ScalingType.DISABLED
         }
-        self.observed = ObservedCasts(name, dtypes, self._scales)
+        self.observed = ObservedCasts(name, dtypes, self._scales, guesses)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         settings = self.on_cpu if x.is_cpu else self.on_gpu
@@ -91,12 +93,12 @@ class TorchaoBackend(Backend):
                 "backend='native', whose weights FP8FSDPStrategy all-gathers as FP8."
             )
         self.config = _with_options(config, options)
-        self.resolved_options = {"backend": options.backend, "scaling": self.config}
+        self.resolved_options |= {"scaling": self.config, "fast_accum": None, "grad_format": None}
         fast = [name for name, gemm in _gemms(self.config).items() if gemm.use_fast_accum]
         self.summary = f"{scheme} scaling, fast accumulation: {', '.join(fast) or 'none'}"
 
     def engine(self, name: str, layer: nn.Module) -> TorchaoEngine:
-        return TorchaoEngine(name, self.config, stores_transposed(layer))
+        return TorchaoEngine(name, self.config, stores_transposed(layer), self.guesses)
 
     def finish(self, model: nn.Module, device: torch.device, selection: Selection) -> dict[str, str]:
         return compile_blocks(model) if device.type == "cuda" and self.options.fuse else {}

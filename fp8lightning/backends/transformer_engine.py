@@ -13,7 +13,7 @@ from fp8lightning.backends.options import Options, check_choice
 from fp8lightning.backends.te_scales import dtypes_of, scales_of
 from fp8lightning.layers.linear import stores_transposed
 from fp8lightning.layers.observed_casts import ObservedCasts, Scales
-from fp8lightning.ops.quantizer import Quantizer
+from fp8lightning.ops.quantizer import Quantizer, ScaleGuesses
 
 try:
     import transformer_engine.pytorch as te
@@ -47,12 +47,12 @@ class LentLinear:
     That module is no part of the model, so ties, frozen weights and state_dict keys stay as they are.
     """
 
-    def __init__(self, name: str, recipe: Any, transposed: bool) -> None:
+    def __init__(self, name: str, recipe: Any, transposed: bool, guesses: ScaleGuesses) -> None:
         self.recipe, self.transposed = recipe, transposed
         self._linear: nn.Module | None = None
         self.observed: ObservedCasts | None = None
         if isinstance(recipe, tuple(_SCHEMES.values())):
-            self.observed = ObservedCasts(name, dtypes_of(recipe), self._scales)
+            self.observed = ObservedCasts(name, dtypes_of(recipe), self._scales, guesses)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         if self.recipe.delayed() and torch.is_grad_enabled() and not _Passes.recipes:
@@ -109,7 +109,7 @@ class TransformerEngineBackend(Backend):
             self.recipe.fp8_gemm_fprop = recipes.MMParams(use_split_accumulator=options.fast_accum == "none")
             backward = recipes.MMParams(use_split_accumulator=options.fast_accum != "all")
             self.recipe.fp8_gemm_dgrad = self.recipe.fp8_gemm_wgrad = backward
-        self.resolved_options = {"backend": options.backend, "scaling": self.recipe}
+        self.resolved_options |= {"scaling": self.recipe, "fast_accum": None, "grad_format": None}
         self.summary = f"{scheme} scaling ({self.recipe})"
 
     def check_device(self, device: torch.device) -> None:
@@ -125,7 +125,7 @@ class TransformerEngineBackend(Backend):
             raise RuntimeError(f"{reason} Choose scaling='current' or 'delayed', or another back end.")
 
     def engine(self, name: str, layer: nn.Module) -> LentLinear:
-        return LentLinear(name, self.recipe, stores_transposed(layer))
+        return LentLinear(name, self.recipe, stores_transposed(layer), self.guesses)
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:

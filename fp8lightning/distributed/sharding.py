@@ -89,6 +89,7 @@ class Sharding:
         self._trainable = {shard: shard.requires_grad for unit in self.parts for shard in unit.shards}
         self._measured = False
         self.stage = 3
+        self.evaluating = False  # layers then run in high precision, and need their weights so
         vars(model)["_fp8_sharding"] = self
 
     @property
@@ -97,7 +98,7 @@ class Sharding:
 
     def configure(self, stage: int, fp8_gather: bool) -> None:
         """Set what may differ from one run on this model to the next."""
-        self.stage = stage
+        self.stage, self.evaluating = stage, False
         self.reshard()
         for unit in self.units:
             module = cast(FSDPModule, unit.module)
@@ -114,7 +115,7 @@ class Sharding:
         if not self._measured:
             self.reshard()  # a forward pass outside the steps may have all-gathered
             self.order.settle()
-            self._scales.measure(self._choice.agreed(self.order))
+            self._scales.measure([] if self.evaluating else self._choice.agreed(self.order))
             self._measured = True
             self._mark_ready()
         self.scalars.unshard()
@@ -142,7 +143,9 @@ class Sharding:
     def gathered(self) -> Iterator[None]:
         """The same for a block of code, after which the model is sharded again."""
         self.reshard()
+        before, self.evaluating = self.evaluating, True
         self.refresh()
+        self.evaluating = before
         self.units[0].enter()
         yield
         self.units[0].leave(None)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from fp8lightning.layers.attention import attention_half, attention_obstacle, can_serve, qkv_layers
 from fp8lightning.layers.converted import Converted
 from fp8lightning.layers.forward_code import code_of
+from fp8lightning.layers.linear import matrix_of
 from fp8lightning.layers.matrix import FP8Matrix
 from fp8lightning.layers.mlp import mlp_half, mlp_obstacle, up_layers
 
@@ -45,10 +46,14 @@ class FusedBlock(Converted):
             if obstacle is None
         ]
 
+    def fused_layers(self) -> list[nn.Module]:
+        halves = zip((self.self_attn, self.mlp), self.obstacles(), strict=True)
+        return [x for half, obstacle in halves if not obstacle for x in half.children() if matrix_of(x)]
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x, defaults = hidden_states, TESTED_BLOCKS.get(code_of(self).digest)
         if (
-            self.fp8_origin is None
+            not self.runs_fp8()
             or defaults is None
             or args
             or x.numel() == 0

@@ -52,6 +52,9 @@ class FusedCausalLM(Converted):
             return "its head has hooks, a bias or an adapter"
         return None
 
+    def fused_layers(self) -> list[nn.Module]:
+        return [] if self.obstacle() else [self.lm_head]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         keep, as_dict = kwargs.get("logits_to_keep", 0), kwargs.get("return_dict")
         if (
@@ -94,10 +97,12 @@ class FusedCausalLM(Converted):
             (ignored | (labels == labels.clamp(0, len(weight) - 1))).all(),
             f"A label is out of bounds: each must be a token below {len(weight)}, or {ignore_index}.",
         )
-        matrix = matrix_of(self.lm_head)
+        matrix, backward = (
+            (matrix_of(self.lm_head), self.fp8_head_backward) if self.runs_fp8() else (None, None)
+        )
         total = HeadLoss.apply(
             rows, weight, labels.masked_fill(ignored, -1),
-            matrix or self.fp8_head_backward, matrix is not None,
+            matrix or backward, matrix is not None,
             self.fp8_head_chunk, compute_dtype(hidden), torch.is_grad_enabled(),
         )  # fmt: skip
         if num_items_in_batch is not None:

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 from torch import nn
 from torch.nn.modules import module as every_module
 
+from fp8lightning.layers.phase import is_training
+
 
 class Origin(NamedTuple):
     """How to convert a copy: `restore(plain_class, settings)` returns an empty converted module."""
@@ -17,6 +19,7 @@ class Origin(NamedTuple):
     restore: Callable[[type[nn.Module], dict[str, Any]], nn.Module]
     settings: dict[str, Any]
     backend: object  # kept alive, so that the modules of one copy share it
+    fp8_eval: bool
 
 
 class Converted(nn.Module):
@@ -30,6 +33,14 @@ class Converted(nn.Module):
         if self.fp8_origin is None:
             return object.__new__, (self._plain_class,), state
         return self.fp8_origin.restore, (self._plain_class, self.fp8_origin.settings), state
+
+    def runs_fp8(self) -> bool:
+        """Whether this call is ours, and not the plain class's."""
+        return self.fp8_origin is not None and (self.fp8_origin.fp8_eval or is_training(self.training))
+
+    def fused_layers(self) -> list[nn.Module]:
+        """The linear layers inside it that it multiplies itself, as it is now, without calling them."""
+        return []
 
     @classmethod
     def name_for(cls, base: type[nn.Module]) -> str:

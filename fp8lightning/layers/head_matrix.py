@@ -27,6 +27,7 @@ class HeadMatrix(FP8Matrix):
         # Most probabilities are under E4M3's range.
         super().__init__(name, guesses, E5M2, fast_accum, stored_transposed)
         self.centred_input = Quantizer(name, "input", E4M3, guesses)
+        self.all_quantizers.append(self.centred_input)
 
     def centre(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         mean = x.mean(0, keepdim=True).to(weight.dtype)

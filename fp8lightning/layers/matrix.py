@@ -34,6 +34,7 @@ class FP8Matrix:
         self.input = Quantizer(name, "input", E4M3, guesses)
         self.weight = Quantizer(name, "weight", E4M3, guesses)
         self.grad = Quantizer(name, "gradient", grad_dtype, guesses)
+        self.all_quantizers = [self.input, self.weight, self.grad]
         self.fast_forward, self.fast_backward = fast_accum != "none", fast_accum == "all"
         self.stored_transposed = stored_transposed
         self.gradient_sums: GradientSums | None = None  # while set, dW goes there and not to autograd

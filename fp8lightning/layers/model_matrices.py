@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from fp8lightning.layers.block import FusedBlock
 from fp8lightning.layers.converted import Converted, is_active
-from fp8lightning.layers.linear import matrix_of
+from fp8lightning.layers.linear import FP8Linear, matrix_of
 from fp8lightning.layers.matrix import FP8Matrix
+from fp8lightning.ops.quantizer import Quantizer
 
 
 @dataclass
@@ -48,3 +49,17 @@ def all_matrices(model: nn.Module) -> list[FP8Matrix]:
     converted = [module for module in model.modules() if isinstance(module, Converted)]
     held = [value for module in converted for value in (matrix_of(module), *vars(module).values())]
     return [value for value in held if isinstance(value, FP8Matrix)]
+
+
+def layers_by_quantizer(model: nn.Module) -> dict[Quantizer, tuple[nn.Module, ...]]:
+    """The linear layers that each cast serves, on any back end."""
+    holders: list[tuple[object, tuple[nn.Module, ...]]] = []
+    module: Any
+    for module in filter(is_active, model.modules()):
+        if isinstance(module, FusedBlock):
+            holders += module.joined_layers()
+        elif isinstance(module, FP8Linear):
+            holders.append((matrix_of(module) or getattr(module.fp8_engine, "observed", None), (module,)))
+        elif head := vars(module).get("fp8_head_backward"):
+            holders.append((head, (module.lm_head,)))
+    return {each: layers for holder, layers in holders for each in getattr(holder, "all_quantizers", ())}

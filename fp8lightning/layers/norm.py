@@ -36,7 +36,11 @@ class FusedRMSNorm(Converted):
     variance_epsilon: float
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if hidden_states.numel() == 0 or not is_fused_norm(self, hidden_states.shape[-1]):
+        if (
+            not self.runs_fp8()
+            or hidden_states.numel() == 0
+            or not is_fused_norm(self, hidden_states.shape[-1])
+        ):
             return super().forward(hidden_states)
         return self.normalize(hidden_states, torch.promote_types(hidden_states.dtype, self.weight.dtype))
 

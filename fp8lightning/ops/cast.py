@@ -8,6 +8,7 @@ from torch import Tensor
 from fp8lightning.ops.cast_check import check_cast, check_evaluate, matrix_variant
 from fp8lightning.ops.cast_kernel import Outputs, cast_kernel, evaluate_kernel
 from fp8lightning.ops.dispatch import op
+from fp8lightning.ops.flushed_rows import flushes_most, row_peaks
 from fp8lightning.ops.fp8 import E4M3, FP8Tensor, empty_padded, pad_matrix, quantize, scale_for
 from fp8lightning.ops.observers import is_observed, show
 from fp8lightning.ops.producers.base import Inputs, Producer
@@ -107,7 +108,10 @@ def _cast(
 ) -> Outputs:
     values, byproduct_t = producer.values(inputs), None
     if scale is None:
-        scale = 1 / scale_for(values.abs().amax(), quantizer.dtype)
+        length = producer.tile(inputs).width
+        peaks = torch.cat([row_peaks(part, length) for part in values.chunk(producer.parts, 1)], 1)
+        scale = 1 / scale_for(peaks.amax(), quantizer.dtype)
+        quantizer.raise_flag(flushes_most(peaks, quantizer.dtype))
     data = quantize(pad_matrix(values), 1 / scale, quantizer.dtype)
     if producer.byproduct and byproduct_scale is not None:
         byproduct = pad_matrix(producer.byproduct.values(inputs[:1]))

@@ -51,6 +51,8 @@ def check_cast(
             assert_is_cast_of(transposed_only(result.byproduct_t, byproduct_scale), byproduct, inputs[:1], 0)
         if sum_columns:
             torch.testing.assert_close(result.column_sums, values.sum(0), rtol=1e-4, atol=1e-3)
+        if quantizer.guesses.flags(values.device).any():
+            raise AssertionError("The rows of an ordinary matrix were taken for flushed ones.")
         quantizer.guesses.advance()
 
 

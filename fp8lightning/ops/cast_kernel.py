@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8lightning.ops.fp8 import E4M3, LIMIT_BITS, FP8Tensor, empty_padded, padded
+from fp8lightning.ops.fp8 import E4M3, LIMIT_BITS, SMALLEST_NORMAL, FP8Tensor, empty_padded, padded
 from fp8lightning.ops.jit import jit, tl
 from fp8lightning.ops.launch import Launcher
 from fp8lightning.ops.producers.base import Inputs, Producer
@@ -47,27 +47,39 @@ def _power_of_two(exponent):
 
 
 @jit
-def _take_amax(workspace):
-    """Read the amax. The last program to do so leaves the workspace zero, which saves a launch to fill it."""
-    amax = tl.load(workspace)
-    tl.debug_barrier()
+def _flushed_less_kept(values, scale, SMALLEST_NORMAL: tl.constexpr):
+    """A tile's share of the count in `flushed_rows.flushes_most`."""
+    peaks = tl.max(tl.abs(values), axis=1)
+    return tl.sum(tl.where(peaks > 0, tl.where(peaks * scale < SMALLEST_NORMAL, 1, -1), 0))
+
+
+@jit
+def _finish_verifying(workspace, history, flushed, finite_amax):
+    """The last program to finish judges the rows, and leaves the workspace zero for the next cast."""
+    if flushed != 0:
+        tl.atomic_add(workspace + 2, flushed)
+    tl.debug_barrier()  # every thread has read the amax
     if tl.atomic_add(workspace + 1, 1) == tl.num_programs(0) - 1:
+        if tl.atomic_xchg(workspace + 2, 0) > 0:
+            tl.store(history + 2, 1)
+        else:  # a huge row must not become the guess, or the next one would go unchecked
+            tl.atomic_max(history + 1, finite_amax, sem="relaxed")
         tl.store(workspace + tl.arange(0, 2), 0)
-    return amax
 
 
 @jit
 def _cast(
     arguments,  # the producer's
     data, data_t, byproduct_t, byproduct_scale, column_sums,
-    scale_at, workspace, history,  # `workspace` holds the bits of the amax, and a count of programs
+    scale_at, workspace, history,  # `workspace` holds the amax's bits, and counts of programs and rows
     M, N, tiles, across,  # the size of one part; how many tiles there are in all, and side by side
-    PRODUCE: tl.constexpr, PARTS: tl.constexpr, LIMIT_BITS: tl.constexpr, EXACT: tl.constexpr,
-    ALIGNED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, MODE: tl.constexpr,
+    PRODUCE: tl.constexpr, PARTS: tl.constexpr, LIMIT_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr,
+    EXACT: tl.constexpr, ALIGNED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, MODE: tl.constexpr,
 ):  # fmt: skip
     """MODE "guess" casts with a scale from `history` and records the true amax. "verify" then returns at
-    once if that scale neither clipped a value nor wasted over three bits of range, and casts again if it
-    did. "given" takes its scale from `scale_at`. "high_precision" neither scales nor pads.
+    once if that scale neither clipped a value nor wasted over three bits of range, and otherwise casts
+    again and checks the rows. "given" takes its scale from `scale_at`. "high_precision" has no scale or
+    padding.
     """
     if ALIGNED:
         N = N // 16 * 16  # tells the compiler that it may vectorize
@@ -82,7 +94,7 @@ def _cast(
     else:
         exponent = _exponent_for(tl.load(history), LIMIT_BITS) - (0 if EXACT else 1)
         if MODE == "verify":
-            amax = _take_amax(workspace)
+            amax = tl.load(workspace)
             best = _exponent_for(amax, LIMIT_BITS)
             finite = amax < 0x7F800000
             held = finite & (exponent <= best) & (exponent >= best - (0 if EXACT else 3))
@@ -91,12 +103,12 @@ def _cast(
             scale = tl.where(finite, _power_of_two(exponent), float("nan"))
             if tl.program_id(0) == 0:
                 tl.store(scale_at, tl.where(finite, _power_of_two(-exponent), float("nan")))
-                tl.atomic_max(history + 1, tl.where(finite, amax, 0), sem="relaxed")
         else:
             scale = _power_of_two(exponent)
 
     # "verify" has few programs, so that it costs nothing when it has nothing to do. The others have one for
     # each tile, and bounds that let the compiler drop the loop.
+    flushed = 0
     for turn in range(tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if MODE == "verify" else 1):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         rows = tile // across * BM + tl.arange(0, BM)
@@ -114,11 +126,15 @@ def _cast(
             _store(values[part], scale, data, data_t, rows, at, keep, height, width)
             # As integers, NaN ranks above infinity, so neither is lost.
             peak = tl.maximum(peak, tl.max(values[part].to(tl.int32, bitcast=True) & 0x7FFFFFFF))
+            if MODE == "verify":
+                flushed += _flushed_less_kept(values[part], scale, SMALLEST_NORMAL)
             if column_sums is not None and MODE != "verify":
                 sums_at = column_sums + (tile // across).to(tl.int64) * (PARTS * N) + at
                 tl.store(sums_at, tl.sum(values[part], axis=0), mask=cols < N)
         if MODE == "guess":
             tl.atomic_max(workspace, peak, sem="relaxed")
+    if MODE == "verify":
+        _finish_verifying(workspace, history, flushed, tl.where(finite, amax, 0))
 
 
 # Zero between casts. One is taken out while it is in use, so that threads and streams never share one.
@@ -150,7 +166,7 @@ def cast_kernel(
     before = producer.arguments(inputs), data, data_t, byproduct_t, byproduct_scale, sums
     after = (
         height, part, tiles, across, producer.function, producer.parts,
-        LIMIT_BITS[dtype], quantizer.exact, part % 16 == 0, tile.height, tile.width,
+        LIMIT_BITS[dtype], SMALLEST_NORMAL[dtype], quantizer.exact, part % 16 == 0, tile.height, tile.width,
     )  # fmt: skip
     if scale is not None:
         launch(producer.name, _cast, (tiles, 1, 1), tile.warps, *before, scale, None, None, *after, "given")
@@ -159,7 +175,7 @@ def cast_kernel(
         key = launch.device, launch.stream()
         workspace = _workspaces.pop(key, None)
         if workspace is None:
-            workspace = first.new_zeros(2, dtype=torch.int32)
+            workspace = first.new_zeros(3, dtype=torch.int32)
         args = *before, scale, workspace, quantizer.history(launch.device), *after
         launch(producer.name, _cast, (tiles, 1, 1), tile.warps, *args, "guess")
         few = min(tiles, launch.resident_programs), 1, 1
@@ -178,6 +194,6 @@ def evaluate_kernel(
     launch(
         producer.name, _cast, (tiles, 1, 1), tile.warps, producer.arguments(inputs), out, *[None] * 7,
         height, part, tiles, across, producer.function, producer.parts,
-        0, False, part % 16 == 0, tile.height, tile.width, "high_precision",
+        0, 0, False, part % 16 == 0, tile.height, tile.width, "high_precision",
     )  # fmt: skip
     return out

@@ -10,6 +10,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 # The bits of each format's largest value as a float32: 448 and 57344.
 LIMIT_BITS = {E4M3: 0x43E00000, E5M2: 0x47600000}
+SMALLEST_NORMAL = {dtype: torch.finfo(dtype).tiny for dtype in (E4M3, E5M2)}
 
 _E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(E4M3).float()
 

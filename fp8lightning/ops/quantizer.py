@@ -2,14 +2,16 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-_ROWS_IN_A_TABLE = 1024
+_ROWS_IN_A_TABLE = 256
+# The kernel checks a matrix's rows only when its guess fails, as a new huge row makes it do. Dropping all
+# guesses now and then catches one that has grown slowly.
+_STEPS_BETWEEN_ROW_CHECKS = 64
 # A compiled graph names a quantizer by its number.
 _by_number: "weakref.WeakValueDictionary[int, Quantizer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -17,33 +19,54 @@ _finished_hooks: list[torch.utils.hooks.RemovableHandle] = []
 
 
 class ScaleGuesses:
-    """The amax history of one conversion's quantizers. Only kernels use it, and any contents are valid.
+    """What one conversion's quantizers keep on the device: a row of four int32 for each.
 
-    A quantizer's row holds its guess, and the largest amax since the last optimizer step, as the bits of two
-    float32. Guesses stand still between steps, so that a recomputed forward pass gives the same bits.
+    The first two are the bits of two float32, which only kernels use, and for which any value is valid: the
+    guess of the amax, and the largest amax since the last optimizer step. Guesses stand still between steps,
+    so that a recomputed forward pass gives the same bits. The third is a flag, raised by a cast that flushes
+    most rows.
     """
 
     def __init__(self) -> None:
-        self._tables: list[Tensor] = []
-        self._free_rows: dict[torch.device, Iterator[Tensor]] = {}
+        self.quantizers: list[Quantizer] = []
+        self._tables: dict[torch.device, list[Tensor]] = {}
+        self._steps = 0
 
-    def new_row(self, device: torch.device) -> Tensor:
-        if not self._tables:
-            self._advance_after_optimizer_steps()
-        if (row := next(self._free_rows.get(device, iter(())), None)) is not None:
-            return row
+    def row(self, index: int, device: torch.device) -> Tensor:
         with torch.inference_mode(False):
-            table = torch.zeros(_ROWS_IN_A_TABLE, 4, dtype=torch.int32, device=device)  # rows of 16 bytes
-            self._free_rows[device] = iter(table.unbind())
-        self._tables.append(table)
-        return self.new_row(device)
+            return self._tables_on(device)[index // _ROWS_IN_A_TABLE][index % _ROWS_IN_A_TABLE]
 
     def advance(self) -> None:
         """Guess from the amaxes seen since the last call. A quantizer that has seen none keeps its guess."""
-        for table in self._tables:
+        self._steps += 1
+        for table in itertools.chain(*self._tables.values()):
             guess, peak = table[:, 0], table[:, 1]
-            torch.where(peak > 0, peak, guess, out=guess)
-            peak.zero_()
+            if self._steps % _STEPS_BETWEEN_ROW_CHECKS:
+                torch.where(peak > 0, peak, guess, out=guess)
+                peak.zero_()
+            else:
+                table[:, :2] = 0
+
+    def flags(self, device: torch.device) -> Tensor:
+        """One for each quantizer, from all devices."""
+        if not self.quantizers:
+            return torch.zeros(0, dtype=torch.int32, device=device)
+        homes = dict.fromkeys([device, *self._tables])
+        flags = [torch.cat([table[:, 2] for table in self._tables_on(home)]).to(device) for home in homes]
+        return sum(flags[1:], flags[0])[: len(self.quantizers)]
+
+    def clear_flags(self) -> None:
+        for table in itertools.chain(*self._tables.values()):
+            table[:, 2].zero_()
+
+    def _tables_on(self, device: torch.device) -> list[Tensor]:
+        if not self._tables:
+            self._advance_after_optimizer_steps()
+        tables = self._tables.setdefault(device, [])
+        while len(tables) * _ROWS_IN_A_TABLE < len(self.quantizers):
+            with torch.inference_mode(False):
+                tables.append(torch.zeros(_ROWS_IN_A_TABLE, 4, dtype=torch.int32, device=device))
+        return tables
 
     def _advance_after_optimizer_steps(self) -> None:
         # A bare loop never shows us its optimizer, and a frozen teacher has none of its own.
@@ -67,6 +90,8 @@ class Quantizer:
         self.exact = role == "weight"
         self.used = False
         self.guesses = guesses or ScaleGuesses()
+        self._index = len(self.guesses.quantizers)
+        self.guesses.quantizers.append(self)
         self._rows: dict[torch.device, Tensor] = {}
         number = next(_numbers)
         _by_number[number] = self
@@ -81,5 +106,8 @@ class Quantizer:
         """Its row of `guesses`."""
         row = self._rows.get(device)
         if row is None:
-            row = self._rows[device] = self.guesses.new_row(device)
+            row = self._rows[device] = self.guesses.row(self._index, device)
         return row
+
+    def raise_flag(self, flushes: Tensor) -> None:
+        self.history(flushes.device)[2].bitwise_or_(flushes)

@@ -1,7 +1,7 @@
 """Fabric's precision plugin."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, override
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from fp8lightning.backends.conversion import device_of
 from fp8lightning.backends.tensor_parallel import refuse_tensor_parallel
+from fp8lightning.layers.phase import in_phase
 from fp8lightning.optim.adam import VERSION_KEY, FP8Adam
 from fp8lightning.optim.decoding import is_fp8_state
 from fp8lightning.optim.state import state_layout
@@ -21,6 +22,8 @@ from fp8lightning.plugins.precision_core import PrecisionCore
 
 class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
     """`FP8Precision` for Fabric, with the same arguments: `Fabric(plugins=[FP8FabricPrecision()])`."""
+
+    _in_forward = _sees_forward = False
 
     @cached_property
     def _models(self) -> nn.ModuleList:
@@ -63,14 +66,23 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
         while self._unplaced:
             module = self._unplaced.pop()
             self._convert(module, device_of(module))
-        trains = torch.is_grad_enabled() or any(model.training for model in self._models)
-        guarded = self.guard.training_forward(self._named_models) if trains else nullcontext()
-        with guarded, super().forward_context():
-            yield
+        with ExitStack() as stack:
+            starts_training = torch.is_grad_enabled() and not self._in_forward  # models may call each other
+            if starts_training:
+                self.layer_choice.settle()
+            if torch.is_grad_enabled() or any(model.training for model in self._models):
+                stack.enter_context(self.guard.training_forward(self._named_models))
+            if starts_training:
+                stack.enter_context(self.layer_choice.watching(sees_loss=False))
+                stack.enter_context(in_phase("training"))
+                stack.callback(setattr, self, "_in_forward", False)
+                self._in_forward = self._sees_forward = True
+            with super().forward_context():
+                yield
 
     @override
     def backward(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-        with self.conversion.backward_context():
+        with in_phase("training"), self.conversion.backward_context():
             super().backward(self.guard.scaled(tensor), *args, **kwargs)
 
     @override
@@ -90,7 +102,10 @@ class FP8FabricPrecision(PrecisionCore, Precision):  # type: ignore[misc]
             self._before_step(self._models)
             return loss
 
-        return self.guard.step(optimizer, self._named_models, prepare_gradients, **kwargs)
+        result = self.guard.step(optimizer, self._named_models, prepare_gradients, **kwargs)
+        if not self._sees_forward:  # the loop calls the model's parts or methods, past Fabric
+            self.layer_choice.settle()
+        return result
 
 
 def _restore_state_dtypes(optimizer: Optimizer) -> None:

@@ -145,7 +145,7 @@ def _layers(module: nn.Module, name: str, thorough: bool) -> Iterator[tuple[str,
         return
     children = {} if "_orig_mod" in module._modules else dict(module.named_children())
     children.pop("parametrizations", None)
-    if not thorough and hasattr(module, "fp8_head_chunk"):
+    if not thorough and "fp8_head_chunk" in vars(module):
         del children["lm_head"]
     if (
         not children

@@ -98,6 +98,7 @@ class FP8FSDPStrategy(FP8Strategy):
         self.blocks = [blocks] if isinstance(blocks, str | type) else blocks
         self.fp8_gather, self.static_graph = fp8_gather, static_graph
         self._sharding: Sharding | None = None
+        self._report: object = None
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -210,6 +211,11 @@ class FP8FSDPStrategy(FP8Strategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        # The plugin makes a new report whenever it moves a layer into or out of FP8.
+        report = getattr(self.precision_plugin, "report", None)
+        if self._sharding is not None and report is not self._report:
+            self._report = report
+            self._sharding.configure(self.stage, self.fp8_gather)
         return self._run(super().training_step, *args, **kwargs)
 
     @override
@@ -284,14 +290,20 @@ class FP8FSDPStrategy(FP8Strategy):
         if self._sharding is not None:
             self._settle()
             self._sharding.reshard()  # a callback may have changed the weights
+            self._sharding.evaluating = True
             self._sharding.refresh()  # now, as a rank may have no batch
 
     def _end_loop(self) -> None:
         self._settle()
         self._reshard()
 
+    def _end_evaluation(self) -> None:
+        self._end_loop()
+        if self._sharding is not None:
+            self._sharding.evaluating = False
+
     on_validation_start = on_test_start = on_predict_start = _start_loop
-    on_validation_end = on_test_end = on_predict_end = _end_loop
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
 
     # Checkpoints
 

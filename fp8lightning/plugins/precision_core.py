@@ -11,6 +11,7 @@ from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat,
 from fp8lightning.backends.report import Report, abridged, announce
 from fp8lightning.layers.model_matrices import layer_groups
 from fp8lightning.layers.unread_logits import compute_unread_logits
+from fp8lightning.plugins.layer_choice import LayerChoice
 from fp8lightning.plugins.step_guard import StepGuard
 
 
@@ -26,7 +27,8 @@ class PrecisionCore:
         grad_format: GradFormat = None,
         weight_dtype: DType = None,
         compute_dtype: DType = "auto",
-        cache_weights: bool = True,
+        fp8_eval: bool = False,
+        cache_weights: bool = False,
         fuse: bool = True,
         recompute_mlp: bool = False,
         head_chunk: int = 4096,
@@ -35,6 +37,7 @@ class PrecisionCore:
     ) -> None:
         self.conversion = Conversion(Options.among(locals()))
         self.guard = StepGuard(fp8_optimizer, max_skipped_steps)
+        self.layer_choice = LayerChoice(self.conversion, self.guard)
         self._stepped = False
 
     @property
@@ -44,7 +47,7 @@ class PrecisionCore:
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps had non-finite gradients. Reading it waits for the device."""
+        """How many steps had non-finite gradients or huge rows. Reading it waits for the device."""
         return self.guard.skipped_steps
 
     @property
@@ -61,6 +64,7 @@ class PrecisionCore:
 
     def _convert(self, module: nn.Module, device: torch.device) -> None:
         self.conversion.apply(module, device)
+        self.layer_choice.device = device
         self.guard.scales_loss = self.conversion.has_fp16_gradients
         # Lightning reads this name, as for the model summary's size and the hardware's peak FLOP/s.
         names = {torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed", None: "32-true"}
@@ -81,10 +85,11 @@ class PrecisionCore:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return self.guard.state_dict()
+        return self.guard.state_dict() | {"layers": self.layer_choice.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.guard.load_state_dict(state_dict)
+        self.layer_choice.load_state_dict(state_dict.get("layers"))  # version 1 has none
 
     def teardown(self) -> None:
         self.conversion.set_caching(False)

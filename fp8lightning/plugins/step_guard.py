@@ -20,7 +20,7 @@ from fp8lightning.plugins.finite_probes import ForwardProbes, Place, Probe
 from fp8lightning.plugins.loss_scale import LossScale, divide, key_of
 from fp8lightning.plugins.skipped_steps import SkippedSteps
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # it adds the plugin's choice of layers to version 1
 
 
 class _Skip(Exception):
@@ -187,7 +187,7 @@ class StepGuard:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_version("This checkpoint's precision state", state["version"], STATE_VERSION)
+        check_version("This checkpoint's precision state", state["version"], 1, STATE_VERSION)
         self._skipped.fill_(state["skipped_steps"])
         self.loss_scale.scale.fill_(state["loss_scale"])
         self.loss_scale.good_steps.fill_(state["steps_at_loss_scale"])

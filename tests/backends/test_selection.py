@@ -118,7 +118,7 @@ def test_experts_in_one_parameter_are_reported():
 @pytest.mark.parametrize("training", [True, False])
 def test_the_report_counts_just_what_runs_in_fp8_in_torchs_transformer(training):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).train(training)
-    report, ran = convert(model, keep_ends=False).report, set()
+    report, ran = convert(model, keep_ends=False, fp8_eval=True).report, set()
     with torch.no_grad(), observing(lambda quantizer, *_: ran.add(quantizer.name)):
         model(torch.randn(2, 5, 32), src_key_padding_mask=torch.arange(5) >= torch.tensor([[3], [5]]))
     assert ran == set(report.fp8_layers) and len(ran) == 4

@@ -140,7 +140,7 @@ def test_recomputing_and_caching_give_the_same_bits(reentrant, recompute_mlp, ca
     model, batch = causal_lm(use_cache=False), padded_batch()
     expected = converted(model)
     step(expected, batch)
-    conversion = convert(model, recompute_mlp=recompute_mlp)
+    conversion = convert(model, recompute_mlp=recompute_mlp, cache_weights=cached)
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
     with conversion.cached_weights() if cached else contextlib.nullcontext():
         assert ran_fused(model, batch)
@@ -210,7 +210,7 @@ class TestHandingBack:
         prompt = {"input_ids": batch["input_ids"][1:], "attention_mask": batch["attention_mask"][1:]}
         options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
         assert torch.equal(
-            converted(plain).generate(**prompt, **options), plain.generate(**prompt, **options)
+            converted(plain, fp8_eval=True).generate(**prompt, **options), plain.generate(**prompt, **options)
         )
 
     def test_attentions_and_hidden_states_are_recorded_and_fusion_goes_on_afterwards(self, unrounded):

@@ -152,7 +152,7 @@ class TestWeightCache:
     @pytest.mark.parametrize("situation", ["next window", "no window", "no_grad", "frozen", "tracked change"])
     def test_a_changed_weight_is_never_missed(self, situation):
         model, x = nn.Linear(32, 32, bias=False).requires_grad_(situation != "frozen"), torch.randn(5, 32)
-        conversion = convert(model, keep_ends=False)
+        conversion = convert(model, keep_ends=False, cache_weights=True, fp8_eval=True)
         conversion.set_caching(situation != "no window")
         before = model(x)
         (model.weight.detach() if situation == "tracked change" else model.weight.data).mul_(2)
@@ -164,7 +164,7 @@ class TestWeightCache:
 
     def test_a_copy_does_not_carry_the_cache(self):
         model, x = nn.Linear(32, 32, bias=False), torch.randn(5, 32)
-        with convert(model, keep_ends=False).cached_weights():
+        with convert(model, keep_ends=False, cache_weights=True).cached_weights():
             before, twin = model(x), copy.deepcopy(model)
             twin(x)
             twin.weight.data.mul_(2)

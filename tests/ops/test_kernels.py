@@ -131,6 +131,34 @@ def test_a_guess_is_kept_only_if_it_clips_nothing_and_wastes_little(role, device
             assert result.scale == 2 * first.scale
 
 
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize(
+    ("huge", "zero", "flushed"), [(0, 0, False), (4, 0, True), (4, 80, True), (60, 0, False), (4, 96, False)]
+)
+def test_a_cast_raises_its_flag_if_it_flushes_most_rows_that_are_not_zero(huge, zero, flushed, dtype):
+    def flags(device):
+        quantizer = Quantizer("", "input", dtype)
+        for each in (torch.ones_like(x), x):  # a guess from ordinary values
+            quantizer.guesses.advance()
+            cast(quantizer, STACK, [each.to(device)])
+        return quantizer.guesses.flags(torch.device(device)).tolist()
+
+    x = torch.randn(100, 300)
+    x[:huge], x[100 - zero :] = -1e12, 0
+    with kernel_device() as device:
+        assert flags(device) == [flushed]
+    assert flags("cpu") == [flushed]
+
+
+def test_a_row_that_grows_too_slowly_to_spoil_a_guess_is_noticed_too(device):
+    quantizer, x = Quantizer("", "input", E4M3), torch.randn(16, 16, device=device)
+    for _ in range(65):
+        x[0] *= 1.3
+        cast(quantizer, STACK, [x])
+        quantizer.guesses.advance()
+    assert quantizer.guesses.flags(x.device).tolist() == [1]
+
+
 def optimizer_step():
     torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
 
@@ -268,7 +296,7 @@ def test_a_dry_run_counts_the_tensors_in_tuples_and_nothing_for_a_verification()
     parts, launches = [torch.empty(rows, 32, dtype=torch.bfloat16) for rows in (64, 16, 16)], []
     with dry_run(lambda *launch: launches.append(launch)):
         cast(Quantizer("", "weight", E4M3), STACK, parts)
-    scalars = 4 + 8 + 16  # the scale, the workspace and the history
+    scalars = 4 + 12 + 16  # the scale, the workspace and the history
     assert launches == [("stack", 96 * 32 * (2 + 1 + 1) + scalars), ("verify", 0)]
 
 

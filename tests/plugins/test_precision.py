@@ -195,9 +195,9 @@ def test_a_forward_after_a_manual_step_sees_the_new_weights_under_autocast():
 def test_weights_are_cast_once_a_step_and_the_result_is_the_same():
     task, batches, casts = Task(mlp()), regression_batches(8), Counter()
     with observing(lambda quantizer, *_: casts.update([quantizer.role])):
-        cached = update(task, batches, FP8Precision(), accumulate_grad_batches=4)
+        cached = update(task, batches, FP8Precision(cache_weights=True), accumulate_grad_batches=4)
     assert (casts["weight"], casts["input"]) == (2 * 2, 2 * 8)
-    uncached = update(task, batches, FP8Precision(cache_weights=False), accumulate_grad_batches=4)
+    uncached = update(task, batches, FP8Precision(), accumulate_grad_batches=4)
     torch.testing.assert_close(cached, uncached, rtol=0, atol=0)
 
 
@@ -214,7 +214,7 @@ def test_validation_in_mid_window_sees_the_averaged_weights_and_training_does_no
     tasks.append(copy.deepcopy(tasks[0]))
     for task, callbacks in zip(tasks, ([EMAWeightAveraging(decay=0.9)], []), strict=True):
         options = {"accumulate_grad_batches": 2, "val_check_interval": 7, "callbacks": callbacks}
-        trainer(FP8Precision(weight_dtype=weight_dtype), **options).fit(
+        trainer(FP8Precision(weight_dtype=weight_dtype, cache_weights=True, fp8_eval=True), **options).fit(
             task, loader(batches), loader(batches[:1])
         )
     assert tasks[0].losses == tasks[1].losses and tasks[0].validated > tasks[1].validated

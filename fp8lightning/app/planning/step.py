@@ -61,6 +61,8 @@ def count_step(settings: Settings) -> Step:
         isinstance(trainer.strategy, FP8Strategy),
         f"Cannot plan {type(trainer.strategy).__name__}. Choose a strategy from train.py --help.",
     )
+    if isinstance(trainer.precision_plugin, FP8Precision):
+        trainer.precision_plugin.layer_choice.keep_first_guess()  # there are no values to watch
     micro_batches, data = trainer.accumulate_grad_batches, settings.data
     sequences = _FullSequences(data.batch_size, data.seq_len)
     batches, repeats = _distinct(
