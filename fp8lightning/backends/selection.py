@@ -66,7 +66,9 @@ def select(
     chosen, others = {}, {}
     for layer in layers:
         reason = _obstacle(layer) or roles[layer] or excluded.get(layer)
-        reason = reason or (HUGE_ROWS if layer in findings.outliers else keep_ends and ends.get(layer))
+        reason = reason or (
+            HUGE_ROWS if layer in findings.outliers else ends.get(layer) if keep_ends else None
+        )
         if reason:
             others[names[layer][0]] = reason
         else:
@@ -174,9 +176,8 @@ def _guess_ends(modules: list[Any], layers: list[Any], by_order_alone: bool) -> 
     ]
     if not by_order_alone:
         heads += [*(over_tokens if len(over_tokens) == 1 else ()), *_in_copies(modules[0], layers[-1])]
-    return dict.fromkeys([] if embedded else layers[:1], INPUT_LAYER) | dict.fromkeys(
-        [layers[-1], *heads], OUTPUT_LAYER
-    )
+    ends: dict[nn.Module, str | None] = {} if embedded else {layers[0]: INPUT_LAYER}
+    return ends | dict.fromkeys([layers[-1], *heads], OUTPUT_LAYER)
 
 
 def _in_copies(model: nn.Module, layer: nn.Module) -> Iterator[nn.Module]:

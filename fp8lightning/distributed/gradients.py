@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fp8lightning.distributed.accumulate import Accumulator
 from fp8lightning.distributed.streams import SideStream
-from fp8lightning.layers.gradient_sums import GradientSums, is_unobserved
+from fp8lightning.layers.gradient_sums import GradientSums
 from fp8lightning.optim.shards import local, sharded_like
 
 
@@ -22,6 +22,7 @@ class Gradients(GradientSums):
     """Accumulates the gradients of `params`. It leaves alone those that `.grad` can hold as they are."""
 
     def __init__(self, params: Iterable[Tensor], totals: Accumulator) -> None:
+        super().__init__()
         self.totals = totals
         self.params = [param for param in params if self._manages(param)]
         self._side = SideStream(totals.device)
@@ -97,7 +98,9 @@ class Gradients(GradientSums):
         if weight not in self._hooks:
             return super().dtype_for(weight) if self.totals.is_plain_for(weight) else None
         return (
-            self.totals.dtype if self.totals.stores_directly and is_unobserved(weight, own_hooks=1) else None
+            self.totals.dtype
+            if self.totals.stores_directly and self.is_unobserved(weight, own_hooks=1)
+            else None
         )
 
     @override

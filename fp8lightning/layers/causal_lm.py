@@ -8,18 +8,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fp8lightning.layers.autograd import compute_dtype
 from fp8lightning.layers.converted import Converted, has_hooks, is_active, plain_class
-from fp8lightning.layers.forward_code import UNTESTED, code_of, unwrapped_forward
+from fp8lightning.layers.forward_code import UNTESTED, code_of, code_of_function, unwrapped
 from fp8lightning.layers.head import HeadLoss
 from fp8lightning.layers.lazy_output import LazyLogitsOutput
 from fp8lightning.layers.linear import matrix_of
 from fp8lightning.layers.matrix import FP8Matrix
+from fp8lightning.layers.phase import is_in_phase
 
 # Digests of the forward's code. The second calls the cache `past_key_values`.
 TESTED_CAUSAL_LMS = {"c17542c5f2bdd4a5", "8102b318da6da309"}
+
+TESTED_LOSSES = {"1ba4a88cbf7743e3"}  # ForCausalLMLoss, with the `fixed_cross_entropy` that it calls
 
 
 class FusedCausalLM(Converted):
@@ -45,8 +47,8 @@ class FusedCausalLM(Converted):
         """What keeps the model, as it is now, from using the chunked head."""
         if code_of(self).digest not in TESTED_CAUSAL_LMS:
             return UNTESTED
-        if self.loss_function is not ForCausalLMLoss:
-            return "it has its own loss function"
+        if code_of_function(self.loss_function).digest not in TESTED_LOSSES:
+            return "its loss function is not one that has been tested"
         head = self.lm_head
         if plain_class(head) is not nn.Linear or head.bias is not None or has_hooks(head):
             return "its head has hooks, a bias or an adapter"
@@ -116,11 +118,15 @@ class FusedCausalLM(Converted):
         autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         training, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
+        # A plugin computes the logits before the optimizer steps. In a bare loop the weight may change first,
+        # and neither a fused optimizer nor a write through `.data` shows in its version, but a column does.
+        column = None if is_in_phase() else head.weight.detach()[:, 0].clone()
+
         def version() -> tuple[int, int]:
             return id(head.weight), 0 if head.weight.is_inference() else head.weight._version
 
         def compute() -> Tensor:
-            if version() != version_then:
+            if version() != version_then or not (column is None or _has_same_bits(head.weight[:, 0], column)):
                 raise RuntimeError(
                     "These logits were first read after the head's weights had changed, so they can no "
                     "longer be computed. Read `output.logits` before the optimizer step, or pass fuse=False."
@@ -132,5 +138,9 @@ class FusedCausalLM(Converted):
         return compute
 
 
+def _has_same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.detach().to(b), b, rtol=0, atol=0, equal_nan=True)
+
+
 def _argument_names(cls: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(unwrapped_forward(cls)).parameters)[1:]
+    return list(inspect.signature(unwrapped(cls.forward)).parameters)[1:]

@@ -27,6 +27,7 @@ class Converted(nn.Module):
 
     fp8_origin: Origin | None  # None once reverted, if the class could not be taken out
     _plain_class: ClassVar[type[nn.Module]]
+    _mixed_forward: ClassVar[Callable[..., Any]]  # a class that is derived later may override it
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {key: value for key, value in self.__getstate__().items() if not _is_ours(type(self), key)}
@@ -51,7 +52,9 @@ class Converted(nn.Module):
 @functools.cache
 def _mixed_class(mixin: Any, base: Any) -> type[Converted]:
     attributes = {"_plain_class": base, "__module__": base.__module__, "__doc__": base.__doc__}
-    return type(mixin.name_for(base), (mixin, base), attributes)
+    mixed: Any = type(mixin.name_for(base), (mixin, base), attributes)
+    mixed._mixed_forward = mixed.forward
+    return mixed
 
 
 def _is_ours(cls: Any, attribute: str) -> bool:
@@ -91,6 +94,8 @@ def has_hooks(*modules: nn.Module, harmless: str = "") -> bool:
         if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
             return True
         if "forward" in module.__dict__:
+            return True
+        if isinstance(module, Converted) and type(module).forward is not type(module)._mixed_forward:
             return True
         hooks = module._forward_hooks
         if hooks and any(getattr(hook, "__name__", None) != harmless for hook in hooks.values()):

@@ -48,7 +48,7 @@ def code_of(module: nn.Module) -> ForwardCode:
     return ForwardCode(*_constant_code(cls)) if torch.compiler.is_compiling() else _code_of_class(cls)
 
 
-def unwrapped_forward(cls: type[nn.Module]) -> Any:
+def unwrapped(forward: Any) -> Any:
     def is_opaque(function: Any) -> bool:
         if not isinstance(function, FunctionType):
             return True
@@ -58,7 +58,7 @@ def unwrapped_forward(cls: type[nn.Module]) -> Any:
         )
         return (package, maker) not in _TRANSPARENT
 
-    return inspect.unwrap(cls.forward, stop=is_opaque)
+    return inspect.unwrap(forward, stop=is_opaque)
 
 
 @torch.compiler.assume_constant_result
@@ -67,21 +67,27 @@ def _constant_code(cls: type[nn.Module]) -> tuple[str, str, str]:
 
 
 def _code_of_class(cls: type[nn.Module]) -> ForwardCode:
-    code, lookups = _known.get(cls.forward, (None, ()))
+    return code_of_function(cls.forward, is_method=True)
+
+
+def code_of_function(function: Any, is_method: bool = False) -> ForwardCode:
+    if not isinstance(function, FunctionType):
+        return _UNREADABLE
+    code, lookups = _known.get(function, (None, ()))
     for namespace, name, value in lookups:
         if namespace.get(name) is not value:
             code = None
     if code is None:
         lookups = []
-        code = _read(unwrapped_forward(cls), lookups, is_method=True)
-        _known[cls.forward] = code, lookups
+        code = _read(unwrapped(function), lookups, is_method)
+        _known[function] = code, lookups
     return code
 
 
 def _read(function: Any, lookups: list[_Lookup], is_method: bool = False) -> ForwardCode:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
-    except (AttributeError, OSError, SyntaxError):  # it is no Python function, or its source is gone
+    except (AttributeError, OSError, SyntaxError):  # it wraps no Python function, or its source is gone
         return _UNREADABLE
     home = function.__globals__.get("__name__")
     if not isinstance(tree, ast.FunctionDef) or home not in sys.modules:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 
 class GradientSums:
@@ -12,9 +13,12 @@ class GradientSums:
     Only whoever runs the backward pass can know that nothing, such as DDP, awaits the gradients in autograd.
     """
 
+    def __init__(self) -> None:
+        self._has_node_hooks: dict[Tensor, bool] = {}
+
     def dtype_for(self, weight: Tensor) -> torch.dtype | None:
         """That of the weight's sum, or None if its gradient must go through autograd."""
-        return weight.dtype if is_unobserved(weight) else None
+        return weight.dtype if self.is_unobserved(weight) else None
 
     def get(self, weight: Tensor) -> Tensor | None:
         """The sum so far, to be changed in place."""
@@ -23,17 +27,32 @@ class GradientSums:
     def start(self, weight: Tensor, gradient: Tensor) -> None:
         weight.grad = gradient
 
+    def is_unobserved(self, weight: Tensor, own_hooks: int = 0) -> bool:
+        """Whether autograd would do nothing with the weight's gradient but add it to `.grad`."""
+        if not (
+            type(weight) is nn.Parameter
+            and weight.requires_grad  # it may have been frozen since the forward pass
+            and weight.is_contiguous()
+            and not weight._backward_hooks
+            and len(weight._post_accumulate_grad_hooks or ()) <= own_hooks
+            # False under `autograd.grad` and `backward(inputs=...)`, which a backward pass may itself call.
+            and torch.autograd._is_checkpoint_valid()
+        ):
+            return False
+        if weight not in self._has_node_hooks or self.get(weight) is None:  # slow, so once for each sum
+            self._has_node_hooks[weight] = _has_node_hooks(weight)
+        return not self._has_node_hooks[weight]
 
-def is_unobserved(weight: Tensor, own_hooks: int = 0) -> bool:
-    """Whether autograd would do nothing with the weight's gradient but add it to `.grad`."""
-    return (
-        type(weight) is nn.Parameter
-        and weight.is_contiguous()
-        and not weight._backward_hooks
-        and len(weight._post_accumulate_grad_hooks or ()) <= own_hooks
-        # False under `autograd.grad` and `backward(inputs=...)`, which a backward pass may itself call.
-        and torch.autograd._is_checkpoint_valid()
-    )
+
+def _has_node_hooks(weight: Tensor) -> bool:
+    """Hooks on its AccumulateGrad node show only in the dict to which one more is added."""
+    node = get_gradient_edge(weight).node
+    with node.register_prehook(_nothing) as before, node.register_hook(_nothing) as after:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
+
+
+def _nothing(*_: object) -> None:
+    pass
 
 
 def sum_dtype(sums: GradientSums | None, weights: Sequence[Tensor]) -> torch.dtype | None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from fp8lightning.layers.phase import is_in_phase
 from fp8lightning.layers.unread_logits import unread_outputs
 
 
@@ -19,7 +20,8 @@ class LazyLogitsOutput(CausalLMOutputWithPast):
         """Replace the logits that it was built with, which only hold their place among the keys."""
         del self.__dict__["logits"]
         self._compute = compute
-        unread_outputs[id(self)] = self
+        if is_in_phase():
+            unread_outputs[id(self)] = self
         return self
 
     def resolve(self) -> None:

@@ -136,6 +136,8 @@ def mlp_obstacle(norm: nn.Module, mlp: Any) -> str | None:
         return "a projection is excluded or has an adapter"
     if obstacle := projection_obstacle(norm, layers):
         return obstacle
+    if layers[0].out_features != layers[-1].out_features:
+        return "its gate has another width"
     if _activation_of(act_fn) is None:
         return "its activation is not one that has been tested"
     return "a module inside it has hooks" if has_hooks(norm, mlp, act_fn, out, *layers) else None

@@ -29,6 +29,11 @@ def in_phase(phase: Phase) -> Iterator[None]:
         _Now.phase = before
 
 
+def is_in_phase() -> bool:
+    """Whether a plugin runs this step."""
+    return _Now.phase is not None
+
+
 def is_training(in_train_mode: bool) -> bool:
     """Outside any phase, as in a bare loop, a forward pass is for training if it will have gradients."""
     if _Now.phase is not None:

@@ -73,6 +73,11 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         self._convert(module, device)
 
     @override
+    def teardown(self) -> None:
+        self.gradient_sums = None
+        super().teardown()
+
+    @override
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:

@@ -9,13 +9,14 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama
 
 from fp8lightning import convert
 from fp8lightning.layers.attention import TESTED_ATTENTIONS
 from fp8lightning.layers.block import TESTED_BLOCKS
 from fp8lightning.layers.causal_lm import TESTED_CAUSAL_LMS
-from fp8lightning.layers.forward_code import code_of, unwrapped_forward
+from fp8lightning.layers.forward_code import code_of, unwrapped
 from fp8lightning.layers.norm import TESTED_NORMS
 from tests.layers.test_fused import converted, fused_halves, roughened, step, unrounded  # noqa: F401
 from tests.models import FUSED_FAMILIES, causal_lm, error, gradients, padded_batch
@@ -32,7 +33,7 @@ def test_the_installed_transformers_has_the_tested_code(family):
     assert code_of(block).digest in TESTED_BLOCKS
     assert code_of(block.self_attn).digest in TESTED_ATTENTIONS
     assert code_of(block.input_layernorm).digest in TESTED_NORMS
-    parameters = list(inspect.signature(unwrapped_forward(type(block))).parameters.values())[2:-1]
+    parameters = list(inspect.signature(unwrapped(type(block).forward)).parameters.values())[2:-1]
     assert TESTED_BLOCKS[code_of(block).digest] == {each.name: each.default for each in parameters}
 
 
@@ -95,6 +96,33 @@ def test_patches_made_after_the_conversion_are_followed(monkeypatch):
     assert fused_halves(model, batch) == set()
     monkeypatch.undo()
     assert fused_halves(model, batch) == BOTH
+
+
+def test_a_patched_loss_gets_the_full_logits(monkeypatch):
+    model, batch = converted(causal_lm()), padded_batch()
+    expected, loss = 2 * model(**batch).loss, loss_utils.fixed_cross_entropy
+    monkeypatch.setattr(loss_utils, "fixed_cross_entropy", lambda *args, **kwargs: 2 * loss(*args, **kwargs))
+    torch.testing.assert_close(model(**batch).loss, expected)
+
+
+@pytest.mark.parametrize("part", ["mlp.up_proj", "self_attn.o_proj", "input_layernorm"])
+def test_a_class_that_is_derived_after_the_conversion_has_its_forward_called(part):
+    model, calls = converted(causal_lm()), []
+    module = model.model.layers[0].get_submodule(part)
+
+    class Derived(type(module)):
+        def forward(self, x):
+            return super().forward(calls.append(x) or x)
+
+    module.__class__ = Derived
+    step(model, padded_batch())
+    assert len(calls) == 1
+
+
+def test_a_gate_of_another_width_is_not_fused():
+    model = causal_lm()
+    model.model.layers[0].mlp.gate_proj = nn.Linear(64, 1, bias=False)
+    assert fused_halves(converted(model), padded_batch()) == {"self_attn"}
 
 
 def test_a_forward_with_no_source_or_that_calls_itself_is_not_recognized():

@@ -9,12 +9,24 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8lightning import convert
+from fp8lightning import FP8Precision, convert
 from fp8lightning.layers.model_matrices import layer_groups
 from fp8lightning.ops import cast as cast_module
 from fp8lightning.ops.observers import observing
 from tests.kernel_harness import kernel_device, simulated_cublas, simulated_gpu
-from tests.models import FUSED_FAMILIES, VOCAB, causal_lm, error, gradients, padded_batch
+from tests.models import (
+    FUSED_FAMILIES,
+    VOCAB,
+    Task,
+    causal_lm,
+    error,
+    gradients,
+    loader,
+    mlp,
+    padded_batch,
+    regression_batches,
+    trainer,
+)
 
 
 def roughened(model):
@@ -320,10 +332,12 @@ class TestHead:
             output = converted(causal_lm(use_cache=False))(**padded_batch())
         assert pickle.loads(pickle.dumps(output)).logits.shape == (3, 13, VOCAB)
 
-    def test_logits_are_refused_once_the_head_has_changed(self):
+    @pytest.mark.parametrize("fused", [False, True])
+    def test_logits_are_refused_once_the_head_has_changed(self, fused):
         model = converted(causal_lm())
         output = step(model, padded_batch())
-        torch.optim.SGD(model.parameters()).step()
+        torch.optim.SGD(model.parameters(), fused=fused).step()
+        trainer(FP8Precision()).fit(Task(mlp()), loader(regression_batches(1)))  # is no reader of them
         with pytest.raises(RuntimeError, match="before the optimizer step"):
             output.logits  # noqa: B018
 

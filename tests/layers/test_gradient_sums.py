@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from fp8lightning import FP8DDPStrategy, FP8Precision, convert
 from fp8lightning.layers.gradient_sums import GradientSums
@@ -68,6 +69,18 @@ def test_hooks_on_a_weight_see_each_of_its_gradients(strategy, dtype):
     trainer(plugin, strategy=strategy, accumulate_grad_batches=3).fit(task, loader([padded_batch(2, 16)] * 3))
     assert seen == [True] * 3 and torch.equal(attention.k_proj.weight, before.k_proj.weight)
     assert not torch.equal(attention.v_proj.weight, before.v_proj.weight)
+
+
+def test_hooks_on_a_weights_node_are_obeyed_and_so_is_freezing_after_the_forward_pass():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(16, 16)
+    conversion, node = convert(model, keep_ends=False), get_gradient_edge(model[0].weight).node
+    node.register_prehook(lambda grads: (torch.ones_like(grads[0]),))
+    for _ in range(2):
+        loss = model.requires_grad_()(x).sum()
+        model[1].weight.requires_grad_(False)
+        with conversion.summing_into(GradientSums()):
+            loss.backward()
+    assert model[0].weight.grad.eq(2).all() and model[1].weight.grad is None
 
 
 def test_a_backward_pass_that_is_not_for_every_weight_adds_to_no_other():
