@@ -40,7 +40,7 @@ class FP8FSDPStrategy(FP8Strategy):
         offload: Keep gradients and optimizer state on the host.
         blocks: The modules to all-gather one at a time: classes, class names or globs over module names.
             By default, the members of the model's outermost lists.
-        fp8_gather: All-gather weights as FP8 where that changes no result.
+        fp8_gather: All-gather FP8 layers' weights as FP8. Your own code must not read them in a step.
         static_graph: A promise that all ranks use the same parameters in every step, so they need not check.
         find_unused_parameters: Accepted as in DDP, and without effect: unused parameters always work.
         timeout: How long a collective may wait.
@@ -64,7 +64,7 @@ class FP8FSDPStrategy(FP8Strategy):
         replicas: int = 1,
         offload: bool = False,
         blocks: BlockNames | str | type[nn.Module] | None = None,
-        fp8_gather: bool = True,
+        fp8_gather: bool = False,
         static_graph: bool = False,
         find_unused_parameters: bool | None = None,
         timeout: timedelta | None = DEFAULT_TIMEOUT,

@@ -1,10 +1,12 @@
 """Ranks move a layer out of FP8 together, and shards are all-gathered exactly for evaluation."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
-from fp8lightning import FP8Precision
+from fp8lightning import FP8FSDPStrategy, FP8Precision
 from fp8lightning.backends.selection import HUGE_ROWS
 from tests.distributed.ranks import on_ranks
 from tests.distributed.toys import (
@@ -61,6 +63,23 @@ def test_one_ranks_huge_row_moves_the_layer_on_all(since, manual, skipped):
         assert reasons == {"head": "output layer (keep_ends)", "layers.1": HUGE_ROWS}
         assert skipped_steps == skipped
         torch.testing.assert_close(trained, results[0][2], rtol=1e-4, atol=1e-5)
+
+
+def read_a_weight_in_each_step():
+    class Reading(Llama):
+        def training_step(self, batch):
+            self.seen.append(self.model.model.layers[0].mlp.up_proj.weight.detach().clone())
+            return super().training_step(batch)
+
+    model = Reading(partial(torch.optim.SGD, lr=0.0))
+    model.seen, strategy = [], FP8FSDPStrategy(stage=2, blocks=[])
+    fit(model, strategy, plugins=[FP8Precision()])
+    return model.seen
+
+
+def test_by_default_a_step_never_sees_rounded_weights():
+    first, *later = on_ranks(2, read_a_weight_in_each_step)[0]
+    assert_same(later, [first] * 2)
 
 
 def validate_in_mid_training(stage):

@@ -26,7 +26,9 @@ def rank():
 
 
 def strategy_for(stage, **options):
-    return FP8FSDPStrategy(stage=stage, **options) if stage else FP8DDPStrategy(**options)
+    return (
+        FP8FSDPStrategy(stage=stage, **{"fp8_gather": True} | options) if stage else FP8DDPStrategy(**options)
+    )
 
 
 class Block(nn.Module):
