@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp8lightning.ops.cast_check import check_cast, check_evaluate, matrix_variant
-from fp8lightning.ops.cast_kernel import Outputs, cast_kernel, evaluate_kernel
+from fp8lightning.ops.cast_kernel import Outputs, Request, cast_kernel, evaluate_kernel
 from fp8lightning.ops.dispatch import op
 from fp8lightning.ops.flushed_rows import flushes_most, row_peaks
 from fp8lightning.ops.fp8 import E4M3, FP8Tensor, empty_padded, pad_matrix, quantize, scale_for
@@ -24,14 +24,14 @@ def cast(
     scale: Tensor | None = None,
 ) -> FP8Tensor:
     """The layouts asked for. The scale follows from the matrix's amax, unless one is given."""
-    return _run(quantizer, producer, inputs, data, data_t, scale, None, False, True).matrix
+    return _run(Request(quantizer, producer, inputs, data, data_t, scale)).matrix
 
 
 def cast_again(
     quantizer: Quantizer, producer: Producer, inputs: Inputs, scale: Tensor, data: bool, data_t: bool
 ) -> FP8Tensor:
     """Repeat an earlier cast of the same values, with its scale. Observers have seen it already."""
-    return _run(quantizer, producer, inputs, data, data_t, scale, None, False, False).matrix
+    return _run(Request(quantizer, producer, inputs, data, data_t, scale), is_new=False).matrix
 
 
 def cast_gradient(
@@ -44,7 +44,7 @@ def cast_gradient(
     byproduct_scale: Tensor | None = None,
 ) -> Outputs:
     """What a linear layer needs of its output's gradient. With its scale, the byproduct is cast too."""
-    return _run(quantizer, producer, inputs, for_input, for_weight, None, byproduct_scale, for_bias, True)
+    return _run(Request(quantizer, producer, inputs, for_input, for_weight, None, byproduct_scale, for_bias))
 
 
 def evaluate(producer: Producer, inputs: Inputs, dtype: torch.dtype) -> Tensor:
@@ -52,60 +52,33 @@ def evaluate(producer: Producer, inputs: Inputs, dtype: torch.dtype) -> Tensor:
     return _evaluate(inputs[0], producer, inputs, dtype)
 
 
-def _run(
-    quantizer: Quantizer,
-    producer: Producer,
-    inputs: Inputs,
-    data: bool,
-    data_t: bool,
-    scale: Tensor | None,
-    byproduct_scale: Tensor | None,
-    sum_columns: bool,
-    is_new: bool,
-) -> Outputs:
+def _run(request: Request, is_new: bool = True) -> Outputs:
+    quantizer, producer, inputs = request[:3]
     if torch.compiler.is_compiling():
         tensors = [each for each in inputs if not isinstance(each, float)]
-        new_scale, *made = _opaque_cast(
-            quantizer.handle, quantizer.dtype, producer.name, tensors, list(inputs[len(tensors) :]),
-            data, data_t, scale, byproduct_scale, sum_columns, is_new,
-        )  # fmt: skip
-        wanted = data, data_t, byproduct_scale is not None, sum_columns
-        rows, columns, byproduct_t, sums = (made.pop(0) if each else None for each in wanted)
-        return Outputs(FP8Tensor(rows, new_scale, columns, new_scale), byproduct_t, sums)
+        floats = list(inputs[len(tensors) :])
+        scale, *made = _opaque_cast(
+            quantizer.handle, quantizer.dtype, producer.name, tensors, floats, *request[3:], is_new
+        )
+        wanted = request.data, request.data_t, request.byproduct_scale is not None, request.sum_columns
+        data, data_t, byproduct_t, sums = (made.pop(0) if each else None for each in wanted)
+        return Outputs(FP8Tensor(data, scale, data_t, scale), byproduct_t, sums)
     quantizer.used = True
-    result = _cast(inputs[0], quantizer, producer, inputs, data, data_t, scale, byproduct_scale, sum_columns)
+    result = _cast(inputs[0], request)
     if is_new and is_observed():
         _show_observers(quantizer, producer, inputs, result.matrix)
     return result
 
 
-def _variant(
-    _: Tensor,
-    quantizer: Quantizer,
-    producer: Producer,
-    inputs: Inputs,
-    with_data: bool,
-    with_data_t: bool,
-    scale: Tensor | None,
-    byproduct_scale: Tensor | None,
-    sum_columns: bool,
-) -> Hashable:
-    flags = with_data, with_data_t, scale is None, byproduct_scale is None, sum_columns
+def _variant(_: Tensor, request: Request) -> Hashable:
+    quantizer, producer, inputs, data, data_t, scale, byproduct_scale, sum_columns = request
+    flags = data, data_t, scale is None, byproduct_scale is None, sum_columns
     return matrix_variant(producer, inputs), quantizer.dtype, quantizer.exact, flags
 
 
 @op(cast_kernel, _variant, check_cast)
-def _cast(
-    first: Tensor,
-    quantizer: Quantizer,
-    producer: Producer,
-    inputs: Inputs,
-    with_data: bool,
-    with_data_t: bool,
-    scale: Tensor | None,
-    byproduct_scale: Tensor | None,
-    sum_columns: bool,
-) -> Outputs:
+def _cast(first: Tensor, request: Request) -> Outputs:
+    quantizer, producer, inputs, with_data, with_data_t, scale, byproduct_scale, sum_columns = request
     values, byproduct_t = producer.values(inputs), None
     if scale is None:
         length = producer.tile(inputs).width
@@ -150,10 +123,8 @@ def _opaque_cast(
     is_new: bool,
 ) -> list[Tensor]:
     """A cast as one node of a compiled graph: the scale, which may not alias an input, and what was asked."""
-    matrix, *others = _run(
-        Quantizer.of(handle), Producer.by_name[producer], [*tensors, *floats],
-        data, data_t, scale, byproduct_scale, sum_columns, is_new,
-    )  # fmt: skip
+    subject = Quantizer.of(handle), Producer.by_name[producer], [*tensors, *floats]
+    matrix, *others = _run(Request(*subject, data, data_t, scale, byproduct_scale, sum_columns), is_new)
     made = matrix.scale if scale is None else scale.clone(), matrix.data, matrix.data_t, *others
     return [each for each in made if isinstance(each, Tensor)]
 

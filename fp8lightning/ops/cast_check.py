@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8lightning.ops.cast_kernel import Request
 from fp8lightning.ops.fp8 import E4M3, FP8Tensor, pad_matrix, quantize, scale_for, transposed_only
 from fp8lightning.ops.producers.base import Inputs, Producer
 from fp8lightning.ops.quantizer import Quantizer
@@ -16,36 +17,20 @@ def matrix_variant(producer: Producer, inputs: Inputs) -> Hashable:
 
 
 def check_cast(
-    kernel: Callable[..., Any],
-    definition: Callable[..., Any],
-    _: Tensor,
-    like: Quantizer,
-    producer: Producer,
-    inputs: Inputs,
-    with_data: bool,
-    with_data_t: bool,
-    scale: Tensor | None,
-    byproduct_scale: Tensor | None,
-    sum_columns: bool,
+    kernel: Callable[..., Any], definition: Callable[..., Any], _: Tensor, request: Request
 ) -> None:
+    like, producer, inputs, _data, _data_t, scale, byproduct_scale, sum_columns = request
     inputs, quantizer = _sample(producer, inputs), Quantizer("check", like.role, like.dtype)
     values, byproduct = producer.values(inputs), producer.byproduct
     if scale is not None:
         scale = 1 / scale_for(values.abs().max(), like.dtype)
     if byproduct and byproduct_scale is not None:
         byproduct_scale = 1 / scale_for(byproduct.values(inputs[:1]).abs().max(), E4M3)
+    sample = request._replace(
+        quantizer=quantizer, inputs=inputs, scale=scale, byproduct_scale=byproduct_scale
+    )
     for _turn in range(2 if scale is None else 1):  # the first guess is wrong, and the second holds
-        result = kernel(
-            inputs[0],
-            quantizer,
-            producer,
-            inputs,
-            with_data,
-            with_data_t,
-            scale,
-            byproduct_scale,
-            sum_columns,
-        )
+        result = kernel(inputs[0], sample)
         assert_is_cast_of(result.matrix, producer, inputs, spare_bits=0 if like.exact else 1)
         if byproduct and byproduct_scale is not None:
             assert_is_cast_of(transposed_only(result.byproduct_t, byproduct_scale), byproduct, inputs[:1], 0)

@@ -13,6 +13,19 @@ from fp8lightning.ops.producers.base import Inputs, Producer
 from fp8lightning.ops.quantizer import Quantizer
 
 
+class Request(NamedTuple):
+    """One cast."""
+
+    quantizer: Quantizer
+    producer: Producer
+    inputs: Inputs
+    data: bool
+    data_t: bool
+    scale: Tensor | None = None  # None: from the matrix's amax
+    byproduct_scale: Tensor | None = None  # given, the producer's byproduct is cast too
+    sum_columns: bool = False
+
+
 class Outputs(NamedTuple):
     """What one pass over a matrix gives."""
 
@@ -141,18 +154,8 @@ def _cast(
 _workspaces: dict[tuple[torch.device, int], Tensor] = {}
 
 
-def cast_kernel(
-    launch: Launcher,
-    first: Tensor,
-    quantizer: Quantizer,
-    producer: Producer,
-    inputs: Inputs,
-    with_data: bool,
-    with_data_t: bool,
-    scale: Tensor | None,
-    byproduct_scale: Tensor | None,
-    sum_columns: bool,
-) -> Outputs:
+def cast_kernel(launch: Launcher, first: Tensor, request: Request) -> Outputs:
+    quantizer, producer, inputs, with_data, with_data_t, scale, byproduct_scale, sum_columns = request
     (height, width), tile, dtype = producer.shape(inputs), producer.tile(inputs), quantizer.dtype
     part, shape = width // producer.parts, (padded(height), padded(width))
     down = -(-shape[0] // tile.height)

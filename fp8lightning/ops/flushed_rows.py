@@ -12,7 +12,8 @@ def row_peaks(values: Tensor, length: int) -> Tensor:
     length = min(length, values.shape[1])
     if missing := -values.shape[1] % length:
         values = F.pad(values, (0, missing))
-    return values.unflatten(1, (-1, length)).abs().amax(2).float()
+    runs = values.unflatten(1, (-1, length))
+    return torch.maximum(runs.amax(2), -runs.amin(2)).float()  # `abs` would copy the matrix
 
 
 def flushes_most(peaks: Tensor, dtype: torch.dtype) -> Tensor:
