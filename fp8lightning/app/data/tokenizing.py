@@ -15,7 +15,7 @@ from fp8lightning.app.data.layouts import Passage
 from fp8lightning.app.tokenizer import BYTES
 
 # The tokenizer spreads a batch over every core.
-_BATCH_CHARACTERS = 2**17 * min(os.cpu_count() or 1, 32)
+_BATCH_CHARACTERS = 2**18 * min(os.cpu_count() or 1, 32)
 # It needs some 200 bytes for each character of one text, so longer ones are cut.
 _LONGEST_TEXT = 2**17
 _CONTEXT_CHARACTERS = 16
