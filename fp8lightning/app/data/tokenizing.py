@@ -2,9 +2,7 @@
 
 import os
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,34 +32,20 @@ class Text:
 
 
 def tokenize(items: Iterable[Text | Passage], tokenizer: PreTrainedTokenizerBase) -> Iterator[Passage]:
-    """A passage for each item, in order. One batch is read and rendered while the last is tokenized."""
+    """A passage for each item, in order."""
     encoder = _Encoder(tokenizer)
     parts: list[Passage] = []
-    for item, encoding in _encoded(_batches(items), encoder):
-        if isinstance(item, Passage):
-            yield item
-            continue
-        parts.append(encoder.passage(item, encoding))
-        if not item.is_continued:
-            yield parts[0] if len(parts) == 1 else _joined(parts)
-            parts = []
-
-
-def _encoded(batches: Iterable[list[Any]], encoder: "_Encoder") -> Iterator[tuple[Text | Passage, Any]]:
-    pending: deque[tuple[list[Any], Future[list[Any]]]] = deque()
-
-    def oldest() -> Iterator[tuple[Text | Passage, Any]]:
-        batch, result = pending.popleft()
-        encodings = iter(result.result())
-        return ((item, next(encodings) if isinstance(item, Text) else None) for item in batch)
-
-    with ThreadPoolExecutor(1) as worker:
-        for batch in batches:
-            pending.append((batch, worker.submit(encoder.encode, [x for x in batch if isinstance(x, Text)])))
-            if len(pending) > 1:
-                yield from oldest()
-        while pending:
-            yield from oldest()
+    for batch in _batches(items):
+        encodings = iter(encoder.encode([item for item in batch if isinstance(item, Text)]))
+        for item in batch:
+            if isinstance(item, Passage):
+                yield item
+                continue
+            parts.append(encoder.passage(item, next(encodings)))
+            if not item.is_continued:
+                yield parts[0] if len(parts) == 1 else _joined(parts)
+                parts = []
+        del encodings  # before the next batch's are made
 
 
 def _batches(items: Iterable[Text | Passage]) -> Iterator[list[Text | Passage]]:
