@@ -49,6 +49,7 @@ VARIANTS = {
     "fp8_adam_only": ["precision=fp8", "precision.exclude=['*']"],
     "fp8_matmuls_only": ["precision=fp8", "precision.fp8_optimizer=false"],
     "fp8_head": ["precision=fp8", "precision.keep_ends=false"],
+    "fp8_head_backward": ["precision=fp8", "+precision.fp8_head_backward=true"],
     "e4m3_gradients": ["precision=fp8", "precision.grad_format=e4m3"],
     "fast_accum_all": ["precision=fp8", "precision.fast_accum=all"],
     "fast_accum_none": ["precision=fp8", "precision.fast_accum=none"],

@@ -74,6 +74,8 @@ class Backend:
         return nullcontext()
 
     def refuse_native_options(self) -> None:
+        if self.options.fp8_head_backward:
+            raise ValueError("fp8_head_backward needs backend='native'. With another, use keep_ends=False.")
         if self.options.recompute_mlp:
             raise ValueError(
                 "recompute_mlp needs backend='native'. With another, use activation checkpointing."

@@ -36,6 +36,7 @@ def convert(
     fuse: bool = True,
     recompute_mlp: bool = False,
     head_chunk: int = 4096,
+    fp8_head_backward: bool = False,
 ) -> "Conversion":
     """Give `model` FP8 matmuls, in place, for a training loop of your own. Move it to its device first.
 

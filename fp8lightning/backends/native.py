@@ -107,7 +107,7 @@ class NativeBackend(Backend):
         if code_of(model).digest not in TESTED_CAUSAL_LMS:
             return f"full logits: {UNTESTED}"
         self._fuse_norms(model, name)
-        fp8_backward = why_head_is_not_fp8 == OUTPUT_LAYER
+        fp8_backward = self.options.fp8_head_backward and why_head_is_not_fp8 == OUTPUT_LAYER
         self.convert(model, "causal_lm_with_fp8_head_backward" if fp8_backward else "causal_lm", name)
         if obstacle := model.obstacle():
             return f"full logits: {obstacle}"

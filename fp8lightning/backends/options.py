@@ -32,6 +32,7 @@ class Options:
     fuse: bool = True
     recompute_mlp: bool = False
     head_chunk: int = 4096
+    fp8_head_backward: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
@@ -41,7 +42,7 @@ class Options:
     def __post_init__(self) -> None:
         check_choice("fast_accum", self.fast_accum, [None, "forward", "all", "none"])
         check_choice("grad_format", self.grad_format, [None, "e5m2", "e4m3"])
-        for name in ("keep_ends", "fp8_eval", "cache_weights", "fuse", "recompute_mlp"):
+        for name in ("keep_ends", "fp8_eval", "cache_weights", "fuse", "recompute_mlp", "fp8_head_backward"):
             check_choice(name, getattr(self, name), [True, False])
         self.weight_dtype = _dtype("weight_dtype", self.weight_dtype, [None])
         self.compute_dtype = _dtype("compute_dtype", self.compute_dtype, ["auto", "off", None])

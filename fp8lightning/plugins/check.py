@@ -68,6 +68,7 @@ def check_layers(
     fuse: bool = True,
     recompute_mlp: bool = False,
     head_chunk: int = 4096,
+    fp8_head_backward: bool = False,
 ) -> CheckResult:
     """Run a few batches in high precision and in FP8 on a copy of `model`, and rank its layers by error.
 

@@ -39,6 +39,7 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         fuse: use the native back end's fused layers, or compile the torchao back end's blocks.
         recompute_mlp: in fused blocks, multiply out the MLP's first half again rather than keep it.
         head_chunk: how many tokens' logits exist at a time.
+        fp8_head_backward: run a chunked head's two backward matmuls in FP8. Its loss stays exact.
         max_skipped_steps: stop once this many steps, among twice as many, have had non-finite gradients.
     """
 

@@ -32,6 +32,7 @@ class PrecisionCore:
         fuse: bool = True,
         recompute_mlp: bool = False,
         head_chunk: int = 4096,
+        fp8_head_backward: bool = False,
         fp8_optimizer: bool = True,
         max_skipped_steps: int = 50,
     ) -> None:

@@ -30,7 +30,7 @@ def twins(model, **options):
 )
 def test_a_whole_model_is_one_graph_with_the_eager_gradients(backend, family):
     model = causal_lm(family, num_hidden_layers=1, use_cache=False)
-    eager, model = twins(model, backend=backend, exclude="lm_head")  # compiled, its gradients are not in FP8
+    eager, model = twins(model, backend=backend)
     batch = padded_batch()
     for each in (eager, torch.compile(model, fullgraph=True, backend="aot_eager")):
         each(**batch).loss.backward()

@@ -15,6 +15,7 @@ from tests.models import causal_lm, gradients, mlp, padded_batch
 
 OPTIONS = [
     {},
+    {"fp8_head_backward": True},
     {"keep_ends": False, "grad_format": "e4m3", "recompute_mlp": True, "head_chunk": 7},
     {"exclude": lambda name, _: name.endswith(("lm_head", "up_proj"))},
     {"backend": "torchao", "scaling": "rowwise"},

@@ -104,7 +104,7 @@ def assert_fused_is_plain(plain, batch, options):
     ("config", "options"),
     [
         ({"mlp_bias": True, "attention_bias": True}, {}),
-        ({"mlp_bias": True}, {"recompute_mlp": True}),
+        ({"mlp_bias": True}, {"recompute_mlp": True, "fp8_head_backward": True, "head_chunk": 16}),
         ({"family": "Arcee", "hidden_act": "swish"}, {}),  # its MLP has no gate
         ({}, {"exclude": ["*.o_proj", "lm_head"]}),
         *(({"hidden_act": name}, {}) for name in ("gelu", "gelu_pytorch_tanh", "gelu_new")),
@@ -266,14 +266,14 @@ class TestHead:
         [loss.backward() for loss in losses]
         torch.testing.assert_close(*map(gradients, models), rtol=1e-3, atol=1e-6)
 
-    @pytest.mark.parametrize(("exclude", "limits"), [([], (0.01, 0.1)), (["lm_head"], (0, 1e-5))])
-    def test_by_default_the_loss_is_exact_and_the_heads_gradients_are_fp8(self, exclude, limits):
+    @pytest.mark.parametrize(("asked", "exclude", "limits"), [(True, [], (0.01, 0.1)), (True, ["lm_head"], (0, 1e-5)), (False, [], (0, 1e-5))])
+    def test_with_an_fp8_backward_pass_the_loss_stays_exact(self, asked, exclude, limits):
         plain, batch = causal_lm(), padded_batch()
         # One FP8 layer, which changes nothing, so that the model is fused.
         plain.model.layers[0].mlp.down_proj.weight.data.zero_()
         others = [name for name, _ in plain.named_modules() if name.endswith("_proj")][7:]
         others += [f"model.layers.0.{name}" for name in ("self_attn", "mlp.gate_proj", "mlp.up_proj")]
-        model = converted(plain, exclude=others + exclude, head_chunk=16)
+        model = converted(plain, exclude=others + exclude, head_chunk=16, fp8_head_backward=asked)
         torch.testing.assert_close(step(model, batch).loss, step(plain, batch).loss)
         for name in ("lm_head.weight", "model.norm.weight"):
             assert limits[0] <= error(*(m.get_parameter(name).grad for m in (model, plain))) < limits[1]
