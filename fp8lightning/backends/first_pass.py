@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
-from fp8lightning.backends.dataflow import Dataflow, is_in_backward
+from fp8lightning.backends.dataflow import Dataflow, is_followed, is_in_backward
 from fp8lightning.backends.selection import Selection
 from fp8lightning.layers.block import FusedBlock
 from fp8lightning.layers.converted import Converted, is_active
 from fp8lightning.layers.linear import FP8Linear, stores_transposed
-from fp8lightning.ops.flushed_rows import flushes_most, row_peaks
+from fp8lightning.ops.flushed_rows import flushes_rows, row_peaks
 from fp8lightning.ops.fp8 import E4M3
 from fp8lightning.ops.tiles import TILES
 
@@ -37,7 +37,7 @@ class FirstPass:
     @contextmanager
     def watching(self, selections: dict[nn.Module, Selection], sees_loss: bool) -> Iterator[None]:
         """For one forward pass through the models."""
-        flow = Dataflow(buffer for model in selections for buffer in model.buffers())
+        flow = Dataflow()
         called_now: set[nn.Module] = set()
         self.has_begun, follows = True, False
         with ExitStack() as stack:
@@ -65,7 +65,7 @@ class FirstPass:
             self._note_size(layer, x, is_fused=False)
             if self.keep_ends and layer in self.first:
                 layer.fp8_origin = None
-            elif _is_flushed(x) or _is_flushed(layer.weight):
+            elif _is_flushed(x, "input") or _is_flushed(layer.weight, "weight") or _spreads_nan(layer, x):
                 self.outliers.add(layer)
                 layer.fp8_origin = None
         called_now.add(layer)
@@ -99,10 +99,15 @@ def _uncompiled(module: nn.Module) -> Iterator[nn.Module]:
             yield from _uncompiled(child)
 
 
-def _is_flushed(matrix: Tensor) -> bool:
+def _is_flushed(matrix: Tensor, role: str) -> bool:
     with torch.no_grad():
         rows = matrix.reshape(-1, matrix.shape[-1])
-        return bool(flushes_most(row_peaks(rows, TILES["elementwise"].width), E4M3))
+        return bool(flushes_rows(row_peaks(rows, TILES["elementwise"].width), E4M3, role))
+
+
+def _spreads_nan(layer: Any, x: Tensor) -> bool:
+    """A non-finite row spoils the scale of all. Where no gradient follows, no skipped step would show it."""
+    return not (torch.is_grad_enabled() or layer.weight.requires_grad or x.isfinite().all())
 
 
 class _Hook:
@@ -118,7 +123,7 @@ class _Hook:
         if torch.compiler.is_compiling() or self.function is None:
             return
         value = (*output, *args, *kwargs.values())[0]
-        if isinstance(value, Tensor) and not is_in_backward():  # not a recomputation
+        if isinstance(value, Tensor) and is_followed(value) and not is_in_backward():  # not a recomputation
             self.function(module, value)
 
 

@@ -80,7 +80,7 @@ class FP8Linear(Converted):
         return f"FP8{base.__name__}"
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.runs_fp8() or input.numel() == 0:
+        if not self.runs_fp8() or input.is_nested or input.numel() == 0:
             return super().forward(input)
         weight, width = self.weight, input.shape[-1]
         expected = weight.shape[0 if stores_transposed(self) else 1]

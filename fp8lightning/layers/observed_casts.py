@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8lightning.layers.autograd import fresh
-from fp8lightning.ops.flushed_rows import flushes_most, row_peaks
+from fp8lightning.ops.flushed_rows import flushes_rows, row_peaks
 from fp8lightning.ops.fp8 import quantize, to_float32
 from fp8lightning.ops.observers import is_observed, show
 from fp8lightning.ops.quantizer import Quantizer, ScaleGuesses
@@ -76,7 +76,7 @@ class _ShowGradient(torch.autograd.Function):
 def _check_rows(handle: Tensor, peaks: Tensor) -> Tensor:
     """Returns a zero, which compiled code adds to a result so that the compiler keeps the call."""
     quantizer = Quantizer.of(handle)
-    quantizer.raise_flag(flushes_most(peaks, quantizer.dtype))
+    quantizer.raise_flag(flushes_rows(peaks, quantizer.dtype, quantizer.role))
     return peaks.new_zeros(())
 
 

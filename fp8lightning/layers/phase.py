@@ -35,14 +35,12 @@ def is_in_phase() -> bool:
 
 
 def is_training(in_train_mode: bool) -> bool:
-    """Outside any phase, as in a bare loop, a forward pass is for training if it will have gradients."""
+    """Outside any phase, as in a bare loop, training is a pass in train mode that will have gradients."""
     if _Now.phase is not None:
         return _Now.phase == "training"
-    if torch.is_grad_enabled():
-        return True
+    if not in_train_mode or torch.compiler.is_exporting():
+        return False
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
     # Reentrant checkpointing runs its first pass inside an autograd function, where both grad modes are off.
-    return (
-        in_train_mode
-        and not torch.compiler.is_compiling()
-        and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    )
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -8,7 +8,7 @@ from torch import Tensor
 from fp8lightning.ops.cast_check import check_cast, check_evaluate, matrix_variant
 from fp8lightning.ops.cast_kernel import Outputs, Request, cast_kernel, evaluate_kernel
 from fp8lightning.ops.dispatch import op
-from fp8lightning.ops.flushed_rows import flushes_most, row_peaks
+from fp8lightning.ops.flushed_rows import flushes_rows, row_peaks
 from fp8lightning.ops.fp8 import E4M3, FP8Tensor, empty_padded, pad_matrix, quantize, scale_for
 from fp8lightning.ops.observers import is_observed, show
 from fp8lightning.ops.producers.base import Inputs, Producer
@@ -73,7 +73,7 @@ def _run(request: Request, is_new: bool = True) -> Outputs:
 def _variant(_: Tensor, request: Request) -> Hashable:
     quantizer, producer, inputs, data, data_t, scale, byproduct_scale, sum_columns = request
     flags = data, data_t, scale is None, byproduct_scale is None, sum_columns
-    return matrix_variant(producer, inputs), quantizer.dtype, quantizer.exact, flags
+    return matrix_variant(producer, inputs), quantizer.dtype, quantizer.role, flags
 
 
 @op(cast_kernel, _variant, check_cast)
@@ -84,7 +84,7 @@ def _cast(first: Tensor, request: Request) -> Outputs:
         length = producer.tile(inputs).width
         peaks = torch.cat([row_peaks(part, length) for part in values.chunk(producer.parts, 1)], 1)
         scale = 1 / scale_for(peaks.amax(), quantizer.dtype)
-        quantizer.raise_flag(flushes_most(peaks, quantizer.dtype))
+        quantizer.raise_flag(flushes_rows(peaks, quantizer.dtype, quantizer.role))
     data = quantize(pad_matrix(values), 1 / scale, quantizer.dtype)
     if producer.byproduct and byproduct_scale is not None:
         byproduct = pad_matrix(producer.byproduct.values(inputs[:1]))

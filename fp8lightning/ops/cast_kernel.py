@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8lightning.ops.flushed_rows import KEPT_PER_FLUSHED
 from fp8lightning.ops.fp8 import E4M3, LIMIT_BITS, SMALLEST_NORMAL, FP8Tensor, empty_padded, padded
 from fp8lightning.ops.jit import jit, tl
 from fp8lightning.ops.launch import Launcher
@@ -60,10 +61,11 @@ def _power_of_two(exponent):
 
 
 @jit
-def _flushed_less_kept(values, scale, SMALLEST_NORMAL: tl.constexpr):
-    """A tile's share of the count in `flushed_rows.flushes_most`."""
+def _flushed_less_kept(values, scale, SMALLEST_NORMAL: tl.constexpr, KEPT_PER_FLUSHED: tl.constexpr):
+    """A tile's share of the count in `flushed_rows.flushes_rows`."""
     peaks = tl.max(tl.abs(values), axis=1)
-    return tl.sum(tl.where(peaks > 0, tl.where(peaks * scale < SMALLEST_NORMAL, 1, -1), 0))
+    cost = tl.where(scale < 1, KEPT_PER_FLUSHED, 1)
+    return tl.sum(tl.where(peaks > 0, tl.where(peaks * scale < SMALLEST_NORMAL, cost, -1), 0))
 
 
 @jit
@@ -87,7 +89,8 @@ def _cast(
     scale_at, workspace, history,  # `workspace` holds the amax's bits, and counts of programs and rows
     M, N, tiles, across,  # the size of one part; how many tiles there are in all, and side by side
     PRODUCE: tl.constexpr, PARTS: tl.constexpr, LIMIT_BITS: tl.constexpr, SMALLEST_NORMAL: tl.constexpr,
-    EXACT: tl.constexpr, ALIGNED: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, MODE: tl.constexpr,
+    KEPT_PER_FLUSHED: tl.constexpr, EXACT: tl.constexpr, ALIGNED: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, MODE: tl.constexpr,
 ):  # fmt: skip
     """MODE "guess" casts with a scale from `history` and records the true amax. "verify" then returns at
     once if that scale neither clipped a value nor wasted over three bits of range, and otherwise casts
@@ -140,7 +143,7 @@ def _cast(
             # As integers, NaN ranks above infinity, so neither is lost.
             peak = tl.maximum(peak, tl.max(values[part].to(tl.int32, bitcast=True) & 0x7FFFFFFF))
             if MODE == "verify":
-                flushed += _flushed_less_kept(values[part], scale, SMALLEST_NORMAL)
+                flushed += _flushed_less_kept(values[part], scale, SMALLEST_NORMAL, KEPT_PER_FLUSHED)
             if column_sums is not None and MODE != "verify":
                 sums_at = column_sums + (tile // across).to(tl.int64) * (PARTS * N) + at
                 tl.store(sums_at, tl.sum(values[part], axis=0), mask=cols < N)
@@ -169,7 +172,8 @@ def cast_kernel(launch: Launcher, first: Tensor, request: Request) -> Outputs:
     before = producer.arguments(inputs), data, data_t, byproduct_t, byproduct_scale, sums
     after = (
         height, part, tiles, across, producer.function, producer.parts,
-        LIMIT_BITS[dtype], SMALLEST_NORMAL[dtype], quantizer.exact, part % 16 == 0, tile.height, tile.width,
+        LIMIT_BITS[dtype], SMALLEST_NORMAL[dtype], KEPT_PER_FLUSHED[quantizer.role], quantizer.exact,
+        part % 16 == 0, tile.height, tile.width,
     )  # fmt: skip
     if scale is not None:
         launch(producer.name, _cast, (tiles, 1, 1), tile.warps, *before, scale, None, None, *after, "given")
@@ -197,6 +201,6 @@ def evaluate_kernel(
     launch(
         producer.name, _cast, (tiles, 1, 1), tile.warps, producer.arguments(inputs), out, *[None] * 7,
         height, part, tiles, across, producer.function, producer.parts,
-        0, 0, False, part % 16 == 0, tile.height, tile.width, "high_precision",
+        0, 0, 0, False, part % 16 == 0, tile.height, tile.width, "high_precision",
     )  # fmt: skip
     return out

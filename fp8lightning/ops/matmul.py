@@ -36,7 +36,7 @@ def scaled_matmul(
         product = _multiply(*operands)
     if height % 16 or width % 16:
         product = product[:height, :width].contiguous()
-    return product if late_bias is None else product.add_(late_bias)
+    return product if late_bias is None else product + late_bias
 
 
 def scaled_matmul_add(total: Tensor, a: FP8Tensor, b: FP8Tensor, fast_accum: bool, in_place: bool) -> Tensor:
@@ -52,7 +52,8 @@ def scaled_matmul_add(total: Tensor, a: FP8Tensor, b: FP8Tensor, fast_accum: boo
 
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        return (to_float32(a) @ to_float32(b).t()).mul_(a_scale * b_scale)
+        # Not in place: selective activation checkpointing may keep the matmul's result.
+        return (to_float32(a) @ to_float32(b).t()) * (a_scale * b_scale)
 
 
 def _scaled_mm(

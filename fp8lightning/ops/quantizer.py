@@ -24,7 +24,7 @@ class ScaleGuesses:
     The first two are the bits of two float32, which only kernels use, and for which any value is valid: the
     guess of the amax, and the largest amax since the last optimizer step. Guesses stand still between steps,
     so that a recomputed forward pass gives the same bits. The third is a flag, raised by a cast that flushes
-    most rows.
+    too many rows.
     """
 
     def __init__(self) -> None:

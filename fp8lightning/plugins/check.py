@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fp8lightning.backends.conversion import Conversion, device_of, revert
 from fp8lightning.backends.options import DType, Exclude, FastAccum, GradFormat, Options
+from fp8lightning.layers.phase import in_phase
 from fp8lightning.plugins.layer_errors import LayerError, LayerProbe
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -121,9 +122,9 @@ def _run(
     total, device = 0.0, device_of(model)
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         for batch in batches:
-            with conversion.forward_context():
+            with in_phase("training"), conversion.forward_context():
                 loss = loss_fn(model, batch)
-            with conversion.backward_context():
+            with in_phase("training"), conversion.backward_context():
                 loss.backward()
             total += loss.item()
     return total / len(batches), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

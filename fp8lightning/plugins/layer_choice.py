@@ -18,7 +18,7 @@ from fp8lightning.plugins.step_guard import StepGuard
 
 
 class LayerChoice:
-    """The first step finds the first and last layers. Every step checks that no cast flushed most rows.
+    """The first step finds the first and last layers. Every step checks that no cast flushed its rows.
 
     A step that fails the check is skipped on the device. The host learns of it a step later, so it never
     waits, and then moves the layer to high precision.
@@ -59,12 +59,15 @@ class LayerChoice:
         self._flags = self._on_any_rank(self.conversion.backend.guesses.flags(self.device))
         return self._flags.any() if len(self._flags) else None
 
-    def settle(self) -> None:
+    def settle(self, even_without_step: bool = False) -> None:
         """After an optimizer step, once no graph is left whose layers a backward pass could run again."""
+        if self._flags is not None:
+            self.conversion.backend.guesses.clear_flags()
+        elif even_without_step:  # the flags stay raised, to veto a step that is still to come
+            self._flushed_rows()
         if self._flags is None:
             return
         flags, self._flags = self._flags, None
-        self.conversion.backend.guesses.clear_flags()
         self._receive()
         outliers, self._due = self._due, set()
         event = torch.cuda.Event() if flags.is_cuda else None

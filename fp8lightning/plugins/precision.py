@@ -104,7 +104,7 @@ class FP8Precision(PrecisionCore, Precision):  # type: ignore[misc]
         if not self._automatic:
             if self.layer_choice.is_watching:  # under sharding, another rank may still need our weights
                 self._trained[0].trainer.strategy.barrier()
-            self.layer_choice.settle()
+            self.layer_choice.settle(even_without_step=True)  # the module may step its optimizers past us
 
     @override
     @contextmanager

@@ -81,6 +81,8 @@ def test_a_model_trains_like_fp32_and_can_still_be_used_copied_and_saved(name, b
     model, plugin = copy.deepcopy(plain), FP8Precision(backend)
     assert 0.005 < error(update_by(model, batches, plugin), update_by(plain, batches)) < 0.2
     assert len(plugin.report.fp8_layers) == sum(isinstance(m, FP8Linear) for m in model.modules()) >= 8
+    ends = [layer for layer, why in plugin.report.high_precision_layers.items() if "keep_ends" in why]
+    assert len(ends) == 1, ends  # the head
     assert not any("lora_" in layer for layer in plugin.report.fp8_layers)
     assert "not called" not in capsys.readouterr().out
     fused = list(plugin.report.modules.values()).count("fused")

@@ -266,7 +266,10 @@ class TestHead:
         [loss.backward() for loss in losses]
         torch.testing.assert_close(*map(gradients, models), rtol=1e-3, atol=1e-6)
 
-    @pytest.mark.parametrize(("asked", "exclude", "limits"), [(True, [], (0.01, 0.1)), (True, ["lm_head"], (0, 1e-5)), (False, [], (0, 1e-5))])
+    @pytest.mark.parametrize(
+        ("asked", "exclude", "limits"),
+        [(True, [], (0.01, 0.1)), (True, ["lm_head"], (0, 1e-5)), (False, [], (0, 1e-5))],
+    )
     def test_with_an_fp8_backward_pass_the_loss_stays_exact(self, asked, exclude, limits):
         plain, batch = causal_lm(), padded_batch()
         # One FP8 layer, which changes nothing, so that the model is fused.

@@ -32,7 +32,10 @@ def test_the_sums_are_autograds(config, frozen, keep_ends):
     model, batches = causal_lm(**config), [padded_batch(2, 16) for _ in range(3)]
     for name, param in model.named_parameters():
         param.requires_grad_(frozen not in name)
-    actual, expected = (summed(model, batches, sums, keep_ends=keep_ends, fp8_head_backward=True) for sums in (GradientSums(), None))
+    actual, expected = (
+        summed(model, batches, sums, keep_ends=keep_ends, fp8_head_backward=True)
+        for sums in (GradientSums(), None)
+    )
     torch.testing.assert_close(actual, expected)
 
 

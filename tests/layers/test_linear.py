@@ -1,11 +1,12 @@
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.pytorch_utils import Conv1D
 
 from fp8lightning import convert
@@ -112,6 +113,21 @@ def test_checkpointing_and_backward_outside_autocast_change_nothing(backend, ree
         y.float().square().sum().backward()
     assert {g.dtype for g in (x.grad, *gradients(plain))} == {torch.float32}
     torch.testing.assert_close(gradients(recomputed), gradients(plain), rtol=0, atol=0)
+
+
+def test_selective_checkpointing_that_keeps_the_matmuls_changes_nothing():
+    _, plain = twins(mlp())
+    recomputed, x = copy.deepcopy(plain), torch.randn(16, 24)
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    plain(x).sum().backward()
+    checkpoint(recomputed, x, use_reentrant=False, context_fn=contexts).sum().backward()
+    torch.testing.assert_close(gradients(recomputed), gradients(plain), rtol=0, atol=0)
+
+
+def test_a_nested_tensor_is_multiplied_in_high_precision():
+    plain, fp8 = twins(nn.Linear(8, 8))
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+    assert torch.equal(fp8(x).values(), plain(x).values())
 
 
 class Matmuls(TorchDispatchMode):

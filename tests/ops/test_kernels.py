@@ -133,11 +133,20 @@ def test_a_guess_is_kept_only_if_it_clips_nothing_and_wastes_little(role, device
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 @pytest.mark.parametrize(
-    ("huge", "zero", "flushed"), [(0, 0, False), (4, 0, True), (4, 80, True), (60, 0, False), (4, 96, False)]
+    ("role", "huge", "zero", "flushed"),
+    [
+        *[("gradient", 0, 0, False), ("gradient", 4, 0, True), ("gradient", 4, 80, True)],
+        *[
+            ("gradient", 60, 0, False),
+            ("input", 4, 96, False),
+            ("input", 90, 0, True),
+            ("input", 98, 0, False),
+        ],
+    ],
 )
-def test_a_cast_raises_its_flag_if_it_flushes_most_rows_that_are_not_zero(huge, zero, flushed, dtype):
+def test_a_cast_raises_its_flag_if_it_flushes_too_many_rows(role, huge, zero, flushed, dtype):
     def flags(device):
-        quantizer = Quantizer("", "input", dtype)
+        quantizer = Quantizer("", role, dtype)
         for each in (torch.ones_like(x), x):  # a guess from ordinary values
             quantizer.guesses.advance()
             cast(quantizer, STACK, [each.to(device)])
@@ -148,6 +157,15 @@ def test_a_cast_raises_its_flag_if_it_flushes_most_rows_that_are_not_zero(huge, 
     with kernel_device() as device:
         assert flags(device) == [flushed]
     assert flags("cpu") == [flushed]
+
+
+def test_some_tiny_rows_of_an_ordinary_input_such_as_paddings_raise_no_flag(device):
+    x = torch.randn(100, 128)
+    x[:30] *= 1e-9
+    for each in ("cpu", device):
+        quantizer = Quantizer("", "input", E4M3)
+        cast(quantizer, STACK, [x.to(each)])
+        assert not quantizer.guesses.flags(torch.device(each)).any()
 
 
 def test_a_row_that_grows_too_slowly_to_spoil_a_guess_is_noticed_too(device):

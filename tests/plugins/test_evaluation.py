@@ -96,6 +96,15 @@ def test_in_a_bare_loop_reentrant_checkpointing_is_training_and_no_grad_is_not()
         assert torch.equal(checkpoint(model.eval(), x, use_reentrant=True), expected)
 
 
+def test_after_the_fit_a_model_in_eval_mode_is_exact_and_so_is_its_export():
+    task, x = Task(mlp()), torch.randn(9, 24)
+    trainer(FP8Precision()).fit(task, loader(regression_batches(2)))
+    expected = exported(task.model)(x)
+    assert torch.equal(torch.export.export(task.model, (x,)).module()(x), expected)
+    task.freeze()
+    assert torch.equal(task.model(x), expected)
+
+
 def test_under_fabric_a_call_without_gradients_is_exact():
     plain, x = mlp(), torch.randn(9, 24)
     model = Fabric(accelerator="cpu", devices=1, plugins=[FP8FabricPrecision()]).setup(copy.deepcopy(plain))

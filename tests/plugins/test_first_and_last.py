@@ -72,6 +72,17 @@ WIRINGS = {
         lambda m, tokens, x: m.e(m.b(m.joined(torch.cat([tokens, x], 1)))),
         {"joined", "e"},
     ),
+    "stacked": (
+        lambda m, tokens, x: m.e(m.b(m.joined(torch.stack([tokens, x], 1).flatten(1)))),
+        {"joined", "e"},
+    ),
+    "through numpy": (lambda m, _, x: m.e(m.b(m.a(torch.from_numpy(x.numpy() + 1)))), {"a", "e"}),
+    "a registered buffer": (
+        lambda m, *_: m.e(m.b(m.a(m.norm.running_var.expand(4, 16).clone()))),
+        {"a", "e"},
+    ),
+    "rows chosen by a score": (lambda m, tokens, x: m.e(m.a(x[m.c(tokens).argmax(0)])), {"a", "e"}),
+    "lazy": (lambda m, tokens, _: m.e(nn.LazyBatchNorm1d()(m.a(tokens))), {"e"}),
     "raw through a buffer": (written_into_a_buffer, {"joined", "e"}),
     "raw through a norm": (lambda m, tokens, x: m.e(m.b(m.a(m.norm(x)) + m.c(tokens))), {"a", "e"}),
     "a mask is no input": (lambda m, tokens, x: m.e(m.b(m.a(tokens) * (x > 0))), {"e"}),

@@ -12,7 +12,7 @@ from torch import nn
 from fp8lightning import FP8FabricPrecision, FP8Precision
 from fp8lightning.backends.selection import HUGE_ROWS
 from tests.kernel_harness import kernel_device
-from tests.models import Task, causal_lm, error, loader, padded_batch, trainer
+from tests.models import Task, causal_lm, error, loader, mlp, padded_batch, regression_batches, trainer
 
 
 class Pooling(LightningModule):
@@ -40,11 +40,11 @@ class Pooling(LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-2)
 
 
-def sets(count, empty_from=0, seed=0):
-    generator, batches = torch.Generator().manual_seed(seed), []
+def sets(count, empty_from=0, empty=2):
+    generator, batches = torch.Generator().manual_seed(0), []
     for step in range(count):
         mask = torch.ones(40, 3, dtype=torch.bool)
-        mask[:2] = step < empty_from
+        mask[:empty] = step < empty_from
         batches.append((torch.randn(40, 3, 4, generator=generator), mask))
     return batches
 
@@ -53,9 +53,9 @@ def huge(plugin):
     return [name for name, reason in plugin.report.high_precision_layers.items() if reason == HUGE_ROWS]
 
 
-@pytest.mark.parametrize("backend", ["native", "torchao"])
-def test_masked_pooling_trains_like_fp32_and_loses_no_step(backend, capsys):
-    plain, batches, plugin = Pooling(), sets(80), FP8Precision(backend)
+@pytest.mark.parametrize(("backend", "empty"), [("native", 2), ("torchao", 2), ("native", 32)])
+def test_masked_pooling_trains_like_fp32_and_loses_no_step(backend, empty, capsys):
+    plain, batches, plugin = Pooling(), sets(80, empty=empty), FP8Precision(backend)
     module = copy.deepcopy(plain)
     trainer().fit(plain, loader(batches))
     trainer(plugin).fit(module, loader(batches))
@@ -63,6 +63,33 @@ def test_masked_pooling_trains_like_fp32_and_loses_no_step(backend, capsys):
     assert sum(module.losses[-20:]) < 2 * sum(plain.losses[-20:]) < 1
     assert huge(plugin) == ["decode.0"] and plugin.skipped_steps == 0
     assert capsys.readouterr().out.count(f"now in high precision, {HUGE_ROWS}: decode.0\n") == 1
+
+
+def test_a_module_that_steps_past_the_plugin_is_watched_once_and_still_gives_way():
+    class Raw(Pooling):
+        def training_step(self, batch):
+            self.loss(batch).backward()
+            self.optimizers(use_pl_optimizer=False).step()
+
+    module, plugin = Raw(), FP8Precision()
+    module.automatic_optimization = False
+    trainer(plugin).fit(module, loader(sets(5, empty_from=2)))
+    assert not plugin.layer_choice.is_watching and huge(plugin) == ["decode.0"]
+
+
+def test_a_nan_row_through_a_frozen_teacher_spoils_no_other():
+    class Distilling(Task):
+        def loss(self, batch):
+            x = batch[0].index_fill(0, torch.tensor(0), torch.nan)
+            with torch.no_grad():
+                targets = self.teacher(x)
+            assert targets.isfinite().all(1).tolist() == [False] + [True] * 31
+            return super().loss((x[1:], targets[1:]))
+
+    task = Distilling(mlp())
+    task.teacher = mlp().requires_grad_(False)
+    trainer(FP8Precision()).fit(task, loader(regression_batches(3)))
+    assert len(task.losses) == 3
 
 
 class Weights(Callback):
