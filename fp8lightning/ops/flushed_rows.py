@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fp8lightning.ops.fp8 import SMALLEST_NORMAL, scale_for
 
-# A cast must keep most rows. Where the amax is beyond FP8's own range, it must keep this many for each that it
+# A cast must keep most rows. Where the amax is beyond FP8's range, it must keep this many for each that it
 # flushes: an input's huge rows may be masks, even if they are most of it, and then only the others matter.
 KEPT_PER_FLUSHED = {"input": 31, "weight": 1, "gradient": 1}
 
