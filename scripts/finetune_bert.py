@@ -3,7 +3,7 @@
     python scripts/finetune_bert.py reviews.csv --model google-bert/bert-base-uncased
 
 The file is CSV with no header: a label, then the text. Both runs of a seed start from the same weights and
-see the same batches. They differ in one thing: `plugins=[FP8Precision()]`.
+see the same batches. They differ in one thing: `plugins=[FP8Precision(fp8_eval=True)]`.
 """
 
 import argparse
@@ -75,7 +75,7 @@ def accuracy(examples: list[Example], options: argparse.Namespace, seed: int, fp
         return DataLoader(rows, options.batch_size, shuffle, collate_fn=collate)
 
     on_gpu = torch.cuda.is_available()
-    precision: Any = {"plugins": [FP8Precision()]} if fp8 else {"precision": "bf16-mixed" if on_gpu else 32}
+    precision: Any = {"plugins": [FP8Precision(fp8_eval=True)]} if fp8 else {"precision": "bf16-mixed" if on_gpu else 32}
     trainer = Trainer(
         accelerator="cuda" if on_gpu else "cpu",
         devices=1,

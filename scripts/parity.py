@@ -163,7 +163,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         }
 
     runs, skipped = {}, {}
-    for name, words in {REFERENCE: [high], **{name: VARIANTS[name] for name in options.variants}}.items():
+    # Their own validation runs in FP8, which gives the gap as run.
+    in_fp8 = {name: [*VARIANTS[name], "precision.fp8_eval=true"] for name in options.variants}
+    for name, words in {REFERENCE: [high], **in_fp8}.items():
         if reason := obstacle(name, device):
             skipped[name] = reason
         else:
