@@ -6,6 +6,7 @@ Python loads this file as it starts, in every subprocess too. It imports neither
 in one that has the calls. The sum of `scaled_addmm` takes a pass over memory here that torch's own saves.
 """
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -39,6 +40,18 @@ def _complete_functional(F: Any) -> None:
     F.scaled_mm, F.scaled_addmm, F.scaled_addmm_ = scaled_mm, scaled_addmm, scaled_addmm_
 
 
+def _complete_varlen(varlen: Any) -> None:
+    ungrouped = varlen.varlen_attn
+
+    def varlen_attn(query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any) -> Any:
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        return ungrouped(query, key, value, *args, **kwargs)
+
+    if "enable_gqa" not in inspect.signature(ungrouped).parameters:
+        varlen.varlen_attn = varlen_attn
+
+
 def _complete_models(modeling_utils: Any) -> None:
     def activation_checkpointing_enable(self: Any, *args: Any, **kwargs: Any) -> None:
         self.gradient_checkpointing_enable(*args, **kwargs)
@@ -49,6 +62,7 @@ def _complete_models(modeling_utils: Any) -> None:
 
 _COMPLETIONS: dict[str, Callable[[Any], None]] = {
     "torch.nn.functional": _complete_functional,
+    "torch.nn.attention.varlen": _complete_varlen,
     "transformers.modeling_utils": _complete_models,
 }
 
