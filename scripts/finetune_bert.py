@@ -75,7 +75,9 @@ def accuracy(examples: list[Example], options: argparse.Namespace, seed: int, fp
         return DataLoader(rows, options.batch_size, shuffle, collate_fn=collate)
 
     on_gpu = torch.cuda.is_available()
-    precision: Any = {"plugins": [FP8Precision(fp8_eval=True)]} if fp8 else {"precision": "bf16-mixed" if on_gpu else 32}
+    precision: Any = (
+        {"plugins": [FP8Precision(fp8_eval=True)]} if fp8 else {"precision": "bf16-mixed" if on_gpu else 32}
+    )
     trainer = Trainer(
         accelerator="cuda" if on_gpu else "cpu",
         devices=1,

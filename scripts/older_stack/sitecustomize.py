@@ -43,7 +43,9 @@ def _complete_functional(F: Any) -> None:
 def _complete_varlen(varlen: Any) -> None:
     ungrouped = varlen.varlen_attn
 
-    def varlen_attn(query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any) -> Any:
+    def varlen_attn(
+        query: Any, key: Any, value: Any, *args: Any, enable_gqa: bool = False, **kwargs: Any
+    ) -> Any:
         if enable_gqa:
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         return ungrouped(query, key, value, *args, **kwargs)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from fp8lightning.app.data.layouts import Pair, Passage
@@ -16,6 +17,8 @@ from fp8lightning.app.errors import UserError, as_user_error
 from fp8lightning.app.tokenizer import plain_template, starts_with_bos
 
 _NAMES_KEPT = 20
+# A special token that ends fewer of the tokenized replies than this is where some were cut.
+_LEAST_STOP_SHARE = 0.05
 
 
 @dataclass
@@ -38,6 +41,8 @@ class Encoder:
         self._eos = (tokenizer.eos_token_id,)
         self._has_template = bool(tokenizer.chat_template)
         self._templates: dict[bool, Template] = {}  # a tokenizer may have another for chats with tools
+        self._special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._endings: Counter[int | None] = Counter()  # of tokenized replies; None: no special token
         self._first: tuple[bool, str] | None = None  # whether the first record is an example, and its place
 
     def passages(self, advance: Progress) -> Iterator[Passage]:
@@ -48,8 +53,10 @@ class Encoder:
         unused = self.source.layouts.unused + Counter({f"a message's {key}": n for key, n in fields.items()})
         self.tally.unused = dict(unused.most_common(_NAMES_KEPT))
         self.tally.has_chats = bool(templates)
-        stops = sorted({stop for template in templates for stop in template.stops})
-        self.tally.stop_tokens = self.tokenizer.convert_tokens_to_ids(stops)  # type: ignore[assignment]
+        written = [stop for template in templates for stop in template.stops]
+        least = _LEAST_STOP_SHARE * self._endings.total()
+        stops = {token for token, count in self._endings.items() if token is not None and count >= least}
+        self.tally.stop_tokens = sorted(stops.union(self.tokenizer.convert_tokens_to_ids(written)))  # type: ignore[arg-type]
 
     def items(self, advance: Progress) -> Iterator[Text | Passage]:
         for record in self.source.records(advance):
@@ -103,6 +110,10 @@ class Encoder:
                 raise UserError(
                     f"the tokenizer has no token {token}. Name the one that made this data in data.tokenizer."
                 )
+        if passage.targets is not None:
+            for last in np.flatnonzero(passage.targets & ~np.append(passage.targets[1:], False)):
+                ending = passage.tokens[max(0, last - 1) : last + 1].tolist()  # a newline may follow the stop
+                self._endings[next(filter(self._special.__contains__, reversed(ending)), None)] += 1
         return [passage]
 
     def _document(self, piece: Document) -> list[Text]:

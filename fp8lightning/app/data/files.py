@@ -20,7 +20,8 @@ KINDS = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
 _ABOUT_THE_DATA = re.compile(
-    r"(?i:(readme|licen[cs]e)([._-].*)?|(changelog|copying|citation|requirements)(\.txt|\.md)?)"
+    r"(README|LICEN[CS]E)[._-].*|(?i:(readme|licen[cs]e)([._-][^._-]+){0,2})"
+    r"|(?i:(changelog|copying|citation|requirements)(\.txt|\.md)?)"
     r"|(NOTICE|AUTHORS|CONTRIBUTING|VERSION|MANIFEST|Makefile|Dockerfile|(MD5|SHA\d+)SUMS|_SUCCESS)(\.txt|\.md)?"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json|cache-[0-9a-f]{16}.*\.arrow"
 )
@@ -92,6 +93,9 @@ def _expand(path: Path, key: str, listing: Listing) -> list[Path]:
     if not path.exists():
         found.leave_out([file for file in found.files if _is_in_a_run(file)], "written by a run")
         found.leave_out([file for file in found.files if _ABOUT_THE_DATA.fullmatch(file.name)], "not data")
+        if tables := [file for file in found.files if kind_of(file) != "text"]:
+            common = Path(os.path.commonpath([file.parent for file in tables]))
+            found.leave_out(_held_out(tables, common), "a held-out split")
     require(
         found.files,
         f"{key}: {path} holds no {', '.join(KINDS)} file of data. "
@@ -107,22 +111,36 @@ def _in_folder(folder: Path, left_out: dict[Path, str]) -> list[Path]:
             left_out[file] = reason
         else:
             found.files.append(file)
-    words = {file: _words(file.relative_to(folder)) for file in found.files}
-    has_train = any("train" in part for parts in words.values() for part in parts)
-
-    def is_held_out(part: set[str]) -> bool:
-        # `blood-test.txt` is a split only beside something like `blood-train.txt`.
-        return bool(part & _HELD_OUT) and "train" not in part and (has_train or part <= {*_HELD_OUT, "of"})
-
-    found.leave_out([file for file in found.files if any(map(is_held_out, words[file]))], "a held-out split")
+    found.leave_out(_held_out(found.files, folder), "a held-out split")
     return found.files
 
 
-def _words(path: Path) -> list[set[str]]:
+def _held_out(files: list[Path], folder: Path) -> list[Path]:
+    words = {file: _words(file.relative_to(folder)) for file in files}
+    # The other words of each name that says "train".
+    trained = {
+        frozenset(part) - {"train", "of"} for parts in words.values() for part in parts if "train" in part
+    }
+
+    def is_split(part: list[str], file: Path) -> bool:
+        others = frozenset(part) - {*_HELD_OUT, "of"}
+        if _HELD_OUT.isdisjoint(part) or "train" in part:
+            return False
+        if others and any("train" in parent for parent in words[file]):
+            return False
+        # A text's title may hold such a word: `blood-test.txt` is a split only beside `blood-train.txt`.
+        is_table_split = kind_of(file) != "text" and (bool(trained) or part[-1] in _HELD_OUT)
+        return not others or others in trained or is_table_split
+
+    return [file for file in files if any(is_split(part, file) for part in words[file])]
+
+
+def _words(path: Path) -> list[list[str]]:
     """The words of each folder's name and of the file's, without its format."""
-    formats = {suffix[1:] for suffix in (*KINDS, *COMPRESSIONS)} | {"bz"}
+    ignored = {suffix[1:] for suffix in (*KINDS, *COMPRESSIONS)} | {"bz", ""}
     names = (part.lower().replace("training", "train") for part in path.parts)
-    return [set(re.findall(r"[^\W\d_]+", name)) - formats for name in names]
+    words = ((word.removesuffix("set") for word in re.findall(r"[^\W\d_]+", name)) for name in names)
+    return [[word for word in part if word not in ignored] for part in words]
 
 
 def _why_not_data(file: Path) -> str | None:

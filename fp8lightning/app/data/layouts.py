@@ -12,6 +12,7 @@ from fp8lightning.app.data.messages import (
     Message,
     as_text,
     decoded,
+    is_chat,
     read_messages,
     read_tools,
     without_nulls,
@@ -123,12 +124,17 @@ class Layouts:
     def _exchange(
         self, column: str, prompt: Any, response: Any, optional: dict[str, Any], record: Record
     ) -> Pair | Chat:
-        asked, answered = _side(prompt, "user", record), _side(response, "assistant", record)
+        # JSON could have held a list, so a string there that answers plain text is meant as it stands.
+        is_literal = record.is_json and isinstance(response, str) and not is_chat(prompt)
+        asked = _side(prompt, "user", record)
+        answered = [_said("assistant", response)] if is_literal else _side(response, "assistant", record)
         if inputs := [text for name in _INPUTS if (text := _cell(optional.pop(name, ""))).strip()]:
             require(asked, "an input needs a prompt to follow.")
             asked[-1]["content"] = "\n\n".join(filter(None, [asked[-1]["content"], *inputs]))
         is_chosen = self.source.prompt_column and _folded(column) != "instruction"
-        is_plain = not (optional or _is_chat(prompt) or _is_chat(response))
+        # An empty system text must not give its row another format than the file's other rows.
+        has_system = any(_folded(name) in _SYSTEM for name in record.columns)
+        is_plain = not (optional or has_system or is_chat(prompt) or (is_chat(response) and not is_literal))
         if is_plain and (is_chosen or _folded(column) == "prompt"):
             return Pair(asked[0]["content"], answered[0]["content"])
         for message in asked:
@@ -198,25 +204,9 @@ class Layouts:
             return "prompt_response"
         if isinstance(value, list) and value and isinstance(value[0], int):
             return "tokens"
-        if isinstance(value, list) or _is_chat(value):
+        if isinstance(value, list) or is_chat(value):
             return "chat"
         return "text" if source.format == "auto" else "prompt_response" if has_prompt else "chat"
-
-
-def _is_chat(value: Any) -> bool:
-    """Whether this is a list of messages, which a table holds as a string of JSON."""
-    return isinstance(value, list) or (
-        isinstance(value, str)
-        and value.startswith(('[{"role"', '[{"from"', '[{"content"'))
-        and _parses(value)
-    )
-
-
-def _parses(value: str) -> bool:
-    try:
-        return bool(read_messages(value, False))
-    except UserError:
-        return False
 
 
 def _cell(value: Any) -> str:
@@ -225,7 +215,7 @@ def _cell(value: Any) -> str:
 
 
 def _side(value: Any, role: str, record: Record) -> list[Message]:
-    return read_messages(value, record.is_columnar) if _is_chat(value) else [_said(role, value)]
+    return read_messages(value, record.is_columnar) if is_chat(value) else [_said(role, value)]
 
 
 def _said(role: str, text: Any) -> Message:

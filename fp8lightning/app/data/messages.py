@@ -1,6 +1,7 @@
 """Chats in OpenAI's and ShareGPT's spellings, as the messages and tools that chat templates expect."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,10 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["'](?i:{"|".join(_ROLES)})["']""")
+_CONTENT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 # What a template may leave out: it is not text.
 BOOKKEEPING = {"role", "weight", "tool_call_id"}
 
@@ -61,6 +66,13 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+def is_chat(value: Any) -> bool:
+    """Whether this is meant as a list of messages, which a table holds as a string. It may not be valid."""
+    if not isinstance(value, str):
+        return isinstance(value, list)
+    return bool(_LIST_OF_OBJECTS.fullmatch(value) and _SPEAKER.search(value) and _CONTENT.search(value))
+
+
 def read_messages(value: Any, is_columnar: bool) -> list[Message]:
     shape = 'a chat must be a list like [{"role": "user", "content": "..."}, ...]'
     turns = decoded(value, shape)
@@ -81,8 +93,8 @@ def _message(turn: dict[str, Any], is_columnar: bool) -> Message:
         message["tool_calls"], content = content, None
     if message:
         _read_extras(message, is_columnar)
-        if content is None:
-            content = message.pop("refusal", "" if "tool_calls" in message else None)
+        if not content:
+            content = message.pop("refusal", "" if "tool_calls" in message else content)
     if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
         content = json.dumps(without_nulls(content) if is_columnar else content, ensure_ascii=False)
     elif isinstance(content, list):
@@ -116,7 +128,11 @@ def _function(wrapped: Any, shape: str) -> dict[str, Any]:
 def _call(call: Any, shape: str) -> dict[str, Any]:
     function = _function(call, shape)
     what = f"the arguments of {function['name']!r:.40} must be an object"
-    arguments = decoded(function.get("arguments", function.get("parameters")), what) or {}
+    given = {key: value for key, value in function.items() if value not in (None, "", {})}
+    keys = given.keys() - {"name", "id", "type", "index"}
+    if len(keys & {*_ARGUMENTS}) != bool(keys):
+        raise UserError(f"{what} named 'arguments'. This call has {sorted(keys)!r:.80}.")
+    arguments = decoded(next((given[key] for key in _ARGUMENTS if key in given), None), what) or {}
     if not isinstance(arguments, dict):
         raise UserError(f"{what}.")
     named = {"id": call["id"]} if "id" in call else {}

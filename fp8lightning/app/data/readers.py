@@ -24,6 +24,7 @@ MAX_ARRAY_BYTES = 2**30  # a JSON array is parsed whole
 PIECE_CHARACTERS = 2**16
 ROWS_AT_ONCE = 64
 _TITLE_LINES = 10  # that may stand above a table's header
+_OPENING_LINES = 16  # in which an indented array shows its first columns
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 Lines = Iterator[tuple[int, str]]
@@ -36,6 +37,7 @@ class Record:
     columns: dict[str, Any]
     where: str  # the file and line, for messages
     is_columnar: bool = False  # Arrow gives each object the fields of all the others, as nulls
+    is_json: bool = False
 
 
 @dataclass(slots=True)
@@ -58,10 +60,11 @@ def read(
     if kind == "csv":
         return _read_table(path, _whole(path, lines), recognizes)
     lines = dropwhile(lambda line: line[1].isspace(), lines)
-    start = list(islice(lines, 1))
+    start = list(islice(lines, _OPENING_LINES))
     first, lines = start[0][1].strip() if start else "", chain(start, lines)
     # JSON under any other name would teach the model its markup.
-    is_json = first.startswith(('{"', '[{"')) and recognizes(re.findall(r'"([^"\\]+)": ?["\[]', first))
+    opening = "".join(line.strip() for _, line in start) if first in ("[", "[{") else first
+    is_json = opening.startswith(('{"', '[{"')) and recognizes(re.findall(r'"([^"\\]+)": ?["\[]', opening))
     if kind == "json" or is_json:
         if first.startswith("[") or first == "{":
             return _read_json_array(path, lines, start[0][0])
@@ -177,7 +180,7 @@ def _parse_json(text: str | bytearray, path: Path, first_line: int) -> Any:
 def _record(row: Any, where: str) -> Record:
     if not isinstance(row, dict):
         raise UserError(f'{where}: a record must be an object, like {{"text": ...}} or {{"messages": ...}}.')
-    return Record(row, where)
+    return Record(row, where, is_json=True)
 
 
 def _read_table(path: Path, lines: Lines, recognizes: Recognizer) -> Iterator[Record]:
@@ -187,9 +190,9 @@ def _read_table(path: Path, lines: Lines, recognizes: Recognizer) -> Iterator[Re
     delimiters = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
     headers = (
         (index, delimiter)
-        for index, line in enumerate(start)
+        for index in range(len(start))
         for delimiter in delimiters
-        if recognizes(next(csv.reader([line], delimiter=delimiter)))
+        if _ends_in_header(start[: index + 1], delimiter, recognizes)
     )
     above, delimiter = next(headers, (0, delimiters[0]))
     is_spaced = f"{delimiter} " in "".join(start[above : above + 1])  # typed as `prompt, response`
@@ -216,6 +219,14 @@ def _read_table(path: Path, lines: Lines, recognizes: Recognizer) -> Iterator[Re
             f"{where}: {error}. A cell that holds {delimiter!r}, a quote or a line break must stand in "
             "quotes, with its own quotes doubled."
         ) from None
+
+
+def _ends_in_header(lines: list[str], delimiter: str, recognizes: Recognizer) -> bool:
+    """A line above that is as full as the last is a row, so the last is one too."""
+    *titles, header = (
+        list(filter(str.strip, next(csv.reader([line], delimiter=delimiter)))) for line in lines
+    )
+    return recognizes(header) and all(len(title) < max(2, len(header)) for title in titles)
 
 
 def _parquet_batches(raw: IO[bytes]) -> Iterator[Any]:

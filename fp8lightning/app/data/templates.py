@@ -13,6 +13,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from fp8lightning.app.data.marks import MARK, with_marks
 from fp8lightning.app.data.messages import BOOKKEEPING, Chat, Message
 from fp8lightning.app.data.readers import MAX_RECORD_CHARACTERS, require_size
 from fp8lightning.app.errors import UserError, require
@@ -83,6 +84,7 @@ class Template:
                 "Remove this chat."
             )
         examples = self._in_one_pass(chat, replies) or self._reply_by_reply(chat, replies)
+        self._require_marked_parts(chat)
         for name, value in chat.variables.items():
             if name in ("tools", "documents"):
                 for text in _tool_texts(value) if name == "tools" else _strings(value):
@@ -94,6 +96,17 @@ class Template:
                         text in examples[-1].text for text in _strings(message[key]) or "\0"
                     )
         return [example for example in examples if example.spans]
+
+    def _require_marked_parts(self, chat: Chat) -> None:
+        """Finding a tool's name in the text proves nothing, since a message may spell it too."""
+        marked, marks = with_marks(chat)
+        if not marks:
+            return
+        written = set(MARK.findall(self._render(marked.messages, marked.variables)))
+        for mark, (end, what) in marks.items():
+            # A template may write a part only while its reply is the last, as Qwen3's does reasoning.
+            if mark not in written and mark not in self._render(marked.messages[:end], marked.variables):
+                raise UserError(f"the chat template leaves out {what}. {_OTHER_TEMPLATE}")
 
     def _in_one_pass(self, chat: Chat, replies: list[int]) -> list[Example] | None:
         """Render each exchange as if it followed the first, which takes linear time.
