@@ -60,6 +60,8 @@ def plain_template(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _read_template(choice: str) -> Any:
+    is_missing = choice.endswith((".jinja", ".jinja2", ".j2")) and not Path(choice).is_file()
+    require(not is_missing, f"data.chat_template: {Path(choice).absolute()} does not exist.")
     with as_user_error(f"Cannot read data.chat_template={choice}", "Give plain, a Jinja file or a model."):
         if Path(choice).is_file():
             return Path(choice).read_text(encoding="utf-8-sig")

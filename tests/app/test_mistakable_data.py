@@ -130,3 +130,17 @@ def test_the_token_that_ends_tokenized_replies_is_a_stop():
     encoder = Encoder(Source(compose([f"data.path={saved(*[whole] * 30, cut)}"]).data), tokenizer)
     assert len(list(encoder.passages(lambda _: None))) == 31
     assert encoder.tally.stop_tokens == [end]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.txt", "git lfs pull"), ("a.parquet", "git lfs pull"), ("a.xlsx", "as CSV")]
+)
+def test_a_file_that_is_not_the_data_itself_is_refused(name, message):
+    Path(name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(UserError, match=message):
+        learned(name)
+
+
+def test_a_missing_template_file_is_not_looked_for_on_the_hub():
+    with pytest.raises(UserError, match=r"none\.jinja does not exist"):
+        learned(saved(replying()), "data.chat_template=none.jinja")

@@ -25,6 +25,8 @@ PIECE_CHARACTERS = 2**16
 ROWS_AT_ONCE = 64
 _TITLE_LINES = 10  # that may stand above a table's header
 _OPENING_LINES = 16  # in which an indented array shows its first columns
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 Lines = Iterator[tuple[int, str]]
@@ -54,6 +56,10 @@ def read(
     path: Path, raw: IO[bytes], source: SourceSettings, recognizes: Recognizer
 ) -> Iterator[Record | Document]:
     kind = kind_of(path)
+    require(suffix_of(path) not in _WORKBOOKS, f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
+    is_pointer = raw.read(len(_LFS_POINTER)) == _LFS_POINTER
+    require(not is_pointer, f"{path} is a Git LFS pointer, not the data. Fetch it: git lfs pull")
+    raw.seek(0)
     if kind in ("parquet", "arrow"):
         return rows(_parquet_batches(raw) if kind == "parquet" else _arrow_batches(raw), str(path))
     lines = _lines(path, raw, source.encoding)

@@ -126,11 +126,11 @@ def split(corpus: Corpus, label: str, length: int, validation_tokens: int) -> tu
         starts = stops - lengths
         training = Windows(corpus, np.append(0, stops), np.append(starts, len(corpus.tokens)), length, True)
         validation = Windows(corpus, starts[once], stops[once], length, False)
-        needed = f"one sequence of data.seq_len={length} tokens"
+        needed = f"one sequence of data.seq_len={length} tokens. Add text, lower data.seq_len,"
     else:
         training = Examples(corpus, held, length, others=True)
         validation = Examples(corpus, held[once], length, others=False)
-        needed = "one example"
+        needed = "one example. Add examples,"
         require(
             any((part["prompt"] < length).any() for _, part in in_parts(corpus)),
             f"Every prompt fills data.seq_len={length}, leaving no response to learn. Raise it.",
@@ -138,8 +138,8 @@ def split(corpus: Corpus, label: str, length: int, validation_tokens: int) -> tu
     require(
         len(training),
         f"{label} is too little text: of its {len(corpus.tokens):,} tokens, "
-        f"{lengths.sum():,} are validation or copies of it, and training needs {needed}. "
-        "Add text, lower data.seq_len, or set validation.tokens=0.",
+        f"{lengths.sum():,} are validation or copies of it, and training needs {needed} "
+        "or set validation.tokens=0.",
     )
     return training, validation
 
