@@ -80,7 +80,8 @@ def planned(run, ranks):
 
 
 def set_up(run):
-    options = {"accumulate": MICRO_BATCHES, "plugins": [FP8Precision(weight_dtype=run.dtype)]}
+    plugin = FP8Precision(weight_dtype=run.dtype, cache_weights=True)  # as train.py has it
+    options = {"accumulate": MICRO_BATCHES, "plugins": [plugin]}
     return Llama(**SIZES), strategy_for(run.stage, **run.options), options
 
 

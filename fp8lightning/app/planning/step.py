@@ -1,5 +1,6 @@
 """Running train.py's own training step under the counter."""
 
+import gc
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class Step:
 def count_step(settings: Settings) -> Step:
     """What a step with these settings asks of each GPU, if every sequence is `data.seq_len` long."""
     _refuse_uncountable(settings)
+    gc.collect()  # until it is collected, an earlier model updates its scale guesses at each optimizer step
     config = _model_config(settings)
     is_pretrained, ranks = bool(settings.model.name), _rank_count(settings)
     settings = _on_this_cpu(settings, ranks)
