@@ -108,7 +108,6 @@ def test_an_indented_array_is_recognised_under_any_name():
     [
         ("d", ["alpaca_data.jsonl", "unit_test_tips.jsonl"], ["alpaca_test.jsonl", "alpaca_val.jsonl"]),
         ("d", ["trainset.jsonl"], ["testset.jsonl", "devset.jsonl"]),
-        ("d/*.parquet", ["train-00000-of-00001.parquet"], ["test-00000-of-00001.parquet"]),
         ("d/test*", ["test-0.parquet", "test-1.parquet"], []),
         ("d", ["train/blood test results.txt", "train/dev-diary.jsonl"], ["test/a.txt"]),
         ("d", ["The Night Train.txt", "The Turing Test.txt", "license-to-kill.txt"], ["license.txt"]),

@@ -93,9 +93,6 @@ def _expand(path: Path, key: str, listing: Listing) -> list[Path]:
     if not path.exists():
         found.leave_out([file for file in found.files if _is_in_a_run(file)], "written by a run")
         found.leave_out([file for file in found.files if _ABOUT_THE_DATA.fullmatch(file.name)], "not data")
-        if tables := [file for file in found.files if kind_of(file) != "text"]:
-            common = Path(os.path.commonpath([file.parent for file in tables]))
-            found.leave_out(_held_out(tables, common), "a held-out split")
     require(
         found.files,
         f"{key}: {path} holds no {', '.join(KINDS)} file of data. "
