@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from fp8lightning.app.trainer import build_trainer
 from scripts import finetune_bert, parity
 
 
+@pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="takes minutes; set SLOW_TESTS=1")
 def test_the_defaults_pass_and_finished_runs_are_reused(tmp_path):
     model = [
         "model.config.hidden_size=64",
